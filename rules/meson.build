@@ -1,0 +1,8 @@
+rule_files = []
+subdir('regions')
+
+embedded_rules = custom_target(
+  input: rule_files,
+  output: 'embedded_rules.cpp',
+  command: [python, files('embed.py'), '@OUTPUT@', '@INPUT@'],
+)

@@ -1,0 +1,1 @@
+rule_files += files('routed-call.toml')

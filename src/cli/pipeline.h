@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "contract/finding.h"
+#include "contract/region.h"
+#include "contract/rule_file.h"
+#include "text/edit.h"
+
+namespace epweave {
+
+class RuleSet;
+
+struct PipelineOptions {
+  bool force = false;   // Replace or remove generated code even if it was edited by hand.
+  bool strict = false;  // A refusal is an error, not a warning.
+  // When set, only these classes are split, and a refusal of one of them is an error.
+  std::optional<std::set<std::string>> only_classes;
+};
+
+// What became of one file. Any error among the findings leaves `edits` empty.
+struct SourceOutcome {
+  std::vector<Edit> edits;  // Sorted, disjoint, and checked by parsing and undoing the result.
+  std::string text;         // The new bytes; meaningful only when there are edits.
+  std::vector<Finding> findings;
+  std::vector<BlockSummary> blocks;
+};
+
+// Bytes in, edits out, with no I/O. One instance may serve many threads.
+class Pipeline {
+ public:
+  // `rules` are region rules, tried before the built-in ones. Throws RuleError for a bad one.
+  explicit Pipeline(const std::vector<RuleFile>& rules = {});
+
+  [[nodiscard]] SourceOutcome rewrite(std::string_view source,
+                                      const PipelineOptions& options) const;
+  [[nodiscard]] SourceOutcome revert(std::string_view source, const PipelineOptions& options) const;
+
+ private:
+  std::shared_ptr<const RuleSet> rules_;
+};
+
+}  // namespace epweave

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/lines.h"
+
+namespace epweave {
+
+// The names are stored in rewritten source, rules and plans.
+enum class RegionKind : std::uint8_t { kRouted, kSorted, kDense, kLoop, kRegion, kGeneric };
+
+std::string_view name_of(RegionKind kind);
+std::optional<RegionKind> region_kind_named(std::string_view name);
+
+struct RegionSummary {
+  std::string method;
+  RegionKind kind = RegionKind::kRouted;
+  std::string experts;  // The attribute; empty when the block is itself the container.
+  std::string rule;
+  Location location;
+};
+
+// A block as it stands in the file that was read, before any edit.
+enum class BlockState : std::uint8_t {
+  kNew,       // Can be split, and has not been.
+  kCurrent,   // Split, and its wrappers equal fresh ones.
+  kStale,     // Split, but the original has changed since.
+  kEdited,    // Split, and generated code was changed by hand.
+  kObsolete,  // Split, but no longer a block to split.
+  kRefused,   // Looks like MoE, but is not proved safe.
+  kSkipped,   // Opted out, or not selected.
+};
+
+std::string_view name_of(BlockState state);
+
+struct BlockSummary {
+  std::string class_name;  // Dotted when the class is nested: "Outer.Inner".
+  Location location;
+  BlockState state = BlockState::kNew;
+  std::vector<RegionSummary> regions;
+};
+
+}  // namespace epweave
