@@ -19,3 +19,9 @@ epweave_dep = declare_dependency(
     dependencies: library_deps,
   ),
 )
+
+foreach folder : ['cli', 'python/epweave']
+  if fs.exists(folder / 'meson.build')
+    subdir(folder)
+  endif
+endforeach

@@ -1,0 +1,48 @@
+"""What every test folder shares: the binary, the second transformers, and children's settings."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+
+# Set on import, so that ranks and other child processes use this checkout too.
+os.environ.setdefault("EPWEAVE_BINARY", str(REPOSITORY / "build/release/src/cli/epweave"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(REPOSITORY / "src/python"), os.environ.get("PYTHONPATH")])
+)
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return REPOSITORY
+
+
+@pytest.fixture(scope="session")
+def binary():
+    path = Path(os.environ["EPWEAVE_BINARY"]).resolve()
+    if not path.is_file():
+        pytest.fail(f"{path} is not built: use `./run test`, or set EPWEAVE_BINARY", pytrace=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def transformers_4():
+    """The folder to put on a child's PYTHONPATH to give it transformers 4."""
+    folder = os.environ.get("EPWEAVE_TRANSFORMERS_4")
+    if not folder:
+        pytest.fail("use `./run test`, or set EPWEAVE_TRANSFORMERS_4", pytrace=False)
+    return Path(folder)
+
+
+@pytest.fixture
+def run_epweave(binary, tmp_path):
+    """Runs the binary in tmp_path. Its output stays bytes, since line ends matter."""
+
+    def run(*arguments, **options):
+        options = {"cwd": tmp_path, "input": b"", "timeout": 120, **options}
+        return subprocess.run([binary, *arguments], capture_output=True, check=False, **options)
+
+    return run

@@ -1,0 +1,18 @@
+test_sources = files(
+  'edit_test.cpp',
+)
+
+doctest_main = static_library(
+  'doctest-main',
+  'main.cpp',
+  override_options: ['optimization=0'],
+)
+unit_tests = executable(
+  'unit-tests',
+  test_sources,
+  cpp_args: ['-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', '-DDOCTEST_CONFIG_USE_STD_HEADERS'],
+  dependencies: epweave_dep,
+  link_with: doctest_main,
+  override_options: ['optimization=0'],
+)
+test('unit', unit_tests, timeout: 300)
