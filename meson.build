@@ -55,6 +55,11 @@ endif
 toml_dep = declare_dependency(compile_args: ['-DTOML_HEADER_ONLY=1'])
 threads_dep = dependency('threads')
 
+self_contained_link_args = []
+if get_option('b_sanitize') == 'none'
+  self_contained_link_args = cpp.get_supported_link_arguments('-static-libstdc++', '-static-libgcc')
+endif
+
 subdir('grammars')
 subdir('rules')
 subdir('src')

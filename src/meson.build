@@ -1,6 +1,6 @@
 source_root = include_directories('.')
 
-# Each folder adds its files. Everything but main() is one library, which the tests link too.
+# Each folder adds its files. All that lies below the command line is one library, free of I/O.
 library_sources = [embedded_rules]
 subdir('text')
 subdir('contract')
@@ -9,7 +9,7 @@ subdir('match')
 subdir('rewrite')
 
 library_deps = [tree_sitter_dep, re2_dep, toml_dep, threads_dep]
-epweave_dep = declare_dependency(
+core_dep = declare_dependency(
   include_directories: source_root,
   dependencies: library_deps,
   link_with: static_library(
@@ -20,8 +20,7 @@ epweave_dep = declare_dependency(
   ),
 )
 
-foreach folder : ['cli', 'python/epweave']
-  if fs.exists(folder / 'meson.build')
-    subdir(folder)
-  endif
-endforeach
+subdir('cli')
+if fs.exists('python/epweave/meson.build')
+  subdir('python/epweave')
+endif

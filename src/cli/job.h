@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cli/pipeline.h"
+
+namespace epweave {
+
+enum class Action : std::uint8_t { kRewrite, kRevert, kExplain };
+
+// What one run does with each source file.
+struct Job {
+  Action action = Action::kRewrite;
+  bool diff = false;
+  bool check = false;
+  PipelineOptions options;
+
+  [[nodiscard]] bool previews() const { return diff || check; }
+  [[nodiscard]] bool writes() const { return action != Action::kExplain && !previews(); }
+};
+
+}  // namespace epweave

@@ -1,0 +1,25 @@
+#include <csignal>
+#include <stdexcept>
+
+#include "cli/command.h"
+#include "cli/console.h"
+#include "cli/excerpt.h"
+#include "text/strings.h"
+
+int main(int argc, char** argv) {
+  using namespace epweave;
+  // A closed pipe or a file size limit must fail one write, and not end the run halfway.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    const int exit_code = run_command_line({rewrite_command(), revert_command(), explain_command()},
+                                           {argv + 1, argv + argc});
+    if (!flush_standard_output()) throw std::runtime_error("cannot write to standard output");
+    return exit_code;
+  } catch (const std::exception& error) {
+    const Console console(stderr);
+    console.write(concat("epweave: ", console.tinted(Tint::kRed, "error"), ": ",
+                         printable(error.what()), '\n'));
+    return kExitError;
+  }
+}

@@ -1,0 +1,51 @@
+configure_file(
+  input: 'version.h.in',
+  output: 'version.h',
+  configuration: {'VERSION': meson.project_version()},
+)
+
+cli_sources = files(
+  'command.cpp',
+  'console.cpp',
+  'disk.cpp',
+  'excerpt.cpp',
+  'explain_command.cpp',
+  'github_printer.cpp',
+  'gitignore.cpp',
+  'json_printers.cpp',
+  'parallel.cpp',
+  'path_patterns.cpp',
+  'paths.cpp',
+  'printer.cpp',
+  'process.cpp',
+  'project.cpp',
+  'replace_file.cpp',
+  'revert_command.cpp',
+  'rewrite_command.cpp',
+  'settings.cpp',
+  'settings_table.cpp',
+  'source_command.cpp',
+  'sources.cpp',
+  'suggest.cpp',
+  'summary.cpp',
+  'text_printer.cpp',
+)
+if fs.exists('pipeline.cpp')
+  cli_sources += files('pipeline.cpp')
+endif
+
+# Everything but main(), for the program and the tests.
+epweave_dep = declare_dependency(
+  dependencies: core_dep,
+  link_with: static_library('epweave-cli', cli_sources, dependencies: core_dep),
+)
+
+if fs.exists('pipeline.cpp')
+  executable(
+    'epweave',
+    'main.cpp',
+    dependencies: epweave_dep,
+    link_args: self_contained_link_args,
+    install: true,
+  )
+endif

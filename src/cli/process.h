@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cli/excerpt.h"
+#include "cli/job.h"
+#include "cli/sources.h"
+
+namespace epweave {
+
+// "Changed" includes "would be changed", when the job does not write.
+enum class FileStatus : std::uint8_t { kUnchanged, kChanged, kExcluded, kFailed };
+
+struct FileResult {
+  const Source* source = nullptr;
+  FileStatus status = FileStatus::kUnchanged;
+  std::vector<BlockSummary> blocks;
+  std::vector<Finding> findings;
+  std::vector<Excerpt> excerpts;  // One for each finding.
+  std::string output;             // The patch, or the source text when it came on standard input.
+};
+
+// Reads, transforms and writes one file. Trouble ends up among the findings.
+FileResult process_file(const Source& source, const Job& job);
+
+}  // namespace epweave

@@ -1,0 +1,23 @@
+#include "cli/source_command.h"
+
+namespace epweave {
+
+Command rewrite_command() {
+  const auto job = std::make_shared<Job>();
+  job->action = Action::kRewrite;
+  Command command;
+  command.name = "rewrite";
+  command.summary = "Write expert parallelism into MoE blocks, in place";
+  command.details =
+      "Keeps each block's `forward` as `_forward_impl`, and adds a wrapper that exchanges tokens\n"
+      "once `epweave.parallelize` turns it on. Run it again after editing a block.";
+  command.options = {
+      diff_option(*job),
+      check_option(*job),
+      strict_option(*job),
+      {"--force", &job->options.force, "Replace generated code even if it was edited by hand"},
+  };
+  return source_command(command, job);
+}
+
+}  // namespace epweave

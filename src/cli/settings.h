@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/path_patterns.h"
+#include "cli/settings_table.h"
+
+namespace epweave {
+
+inline constexpr std::string_view kOwnSettingsFile = "epweave.toml";
+inline constexpr std::string_view kSharedSettingsFile = "pyproject.toml";
+
+struct Settings {
+  PathPatterns exclude;
+  std::vector<Setting<std::string>> rule_folders;  // Absolute.
+};
+
+// Reads the text of the settings file at `path` (absolute). Gives nothing for a pyproject.toml
+// without [tool.epweave]. Throws Failure.
+std::optional<Settings> parse_settings(const std::string& path, std::string_view text);
+
+}  // namespace epweave
