@@ -1,0 +1,35 @@
+"""Run a mixture-of-experts model expert-parallel, once `epweave rewrite` has split its blocks.
+
+Names are imported on first use, so that this package loads without torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._errors import ExpertParallelError as ExpertParallelError
+    from ._gradients import reduce_gradients as reduce_gradients
+    from ._parallelize import parallelize as parallelize
+    from ._state import full_state_dict as full_state_dict
+
+_EXPORTS = {
+    "ExpertParallelError": "_errors",
+    "full_state_dict": "_state",
+    "parallelize": "_parallelize",
+    "reduce_gradients": "_gradients",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'epweave' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f".{_EXPORTS[name]}", __name__), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})

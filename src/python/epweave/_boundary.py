@@ -1,0 +1,64 @@
+"""The object that generated source reaches as `self._ep_boundary` (format 1).
+
+    boundary.call(self.experts, *args, **kwargs)    # in place of self.experts(*args, **kwargs)
+    calls = boundary.begin(self.experts)            # for loops and conditional calls: see Calls
+
+Rewritten files outlive this package's versions, so these names and their meaning are fixed.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ._calls import Calls
+from ._errors import refusal
+from ._expert_set import ExpertSet
+from ._layout import Layout
+from ._stacked_set import StackedSet
+from ._ties import tie
+
+
+class Boundary:
+    def __init__(self, label: str, layout: Layout, sets: dict[nn.Module, ExpertSet | None]) -> None:
+        self.label = label
+        self.layout = layout
+        self.sets = sets  # None where the module is or holds a rewritten block of its own.
+        self._loose: list[Tensor] = []  # Tokens that a method's result had no tensor to carry.
+
+    @torch.compiler.disable
+    def call(self, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        expert_set = self._find(experts)
+        if isinstance(expert_set, StackedSet):
+            return expert_set.call(args, kwargs)
+        return experts(*args, **kwargs)
+
+    @torch.compiler.disable
+    def begin(self, experts: nn.Module | None) -> Calls:
+        return Calls(None if experts is None else self._find(experts), self._loose)
+
+    def tie_loose_ends(self, block: nn.Module, args: Any, output: Any) -> Any:
+        """A forward hook, for helper methods that leave their result in an argument."""
+        if not self._loose:
+            return output
+        tokens = self._loose.copy()
+        self._loose.clear()
+        return tie(output, tokens)[0]
+
+    def _find(self, experts: nn.Module) -> ExpertSet | None:
+        if experts not in self.sets:
+            raise refusal(
+                self.label,
+                f"its experts were replaced by a {type(experts).__name__} after parallelize",
+                "Wrap or replace the whole block, or do it before calling parallelize",
+            )
+        return self.sets[experts]
+
+    def __reduce__(self) -> NoReturn:
+        raise refusal(
+            self.label,
+            "a parallel model cannot be copied or pickled, as this rank has only some experts",
+            "Copy the model before parallelize, or save epweave.full_state_dict(model)",
+        )

@@ -1,0 +1,153 @@
+"""One sharded set of experts at run time: it turns parcels into an exchange and launches it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._channel import FORWARD, Channel, Header, Meeting
+from ._errors import refusal
+from ._exchange import Delivery, Exchange, Executor, Expected, Parcel, Spec
+from ._placement import Placement
+from ._weights import Weights
+
+
+class Terms(NamedTuple):
+    """What all ranks that bring a call must agree on, and all that a helper needs to serve it."""
+
+    device: str
+    autocast: torch.dtype | None
+    form: Hashable  # How the experts are called. Its meaning is the subclass's.
+
+    @classmethod
+    def now(cls, device: torch.device, form: Hashable = None) -> Terms:
+        on = torch.is_autocast_enabled(device.type)
+        return cls(device.type, torch.get_autocast_dtype(device.type) if on else None, form)
+
+    def applied(self) -> contextlib.AbstractContextManager[Any]:
+        if Terms.now(torch.device(self.device), self.form) == self:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
+
+
+class ExpertSet(abc.ABC):
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        placement: Placement,
+        channel: Channel,
+        executor: Executor,
+    ) -> None:
+        self.name = name  # The set's dotted name in the model.
+        self.label = weights.label
+        self.weights = weights
+        self.placement = placement
+        self.channel = channel
+        self.executor = executor
+        self.block = channel.register(self)
+        # Each open `begin` on this set. They hear of every exchange, whichever method makes it.
+        self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Gradients that `reduce_gradients` has divided by the group's size, by id.
+        self.averaged: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    @abc.abstractmethod
+    def serve(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+        """Runs this rank's experts."""
+
+    @abc.abstractmethod
+    def predict(
+        self, terms: Terms, outgoing: Sequence[Parcel], backward: bool
+    ) -> list[Spec] | None:
+        """See `Exchange.replies`."""
+
+    def exchange(
+        self, terms: Terms | None = None, outgoing: Sequence[Parcel] = (), loads: Sequence[int] = ()
+    ) -> Delivery:
+        """Has each parcel served by its owner. With no arguments, only joins in. Collective."""
+        announced: list[list[Any]] = [[] for _ in range(self.channel.size)]
+        backward = False
+        for peer, expert, tensors, rows in outgoing:
+            specs = [Spec.of(tensor) for tensor in tensors]
+            backward = backward or any(spec.requires_grad for spec in specs)
+            announced[peer].append((expert, [tuple(spec) for spec in specs], rows))
+        recording = torch.is_grad_enabled()
+        if recording and not backward:
+            backward = any(p.requires_grad for p in self.weights.module.parameters())
+        travels = any(parcel.peer != self.channel.rank for parcel in outgoing)
+        body = terms, travels, recording, self.weights.module.training
+        meeting = self.channel.meet(Header(FORWARD, self.block, 0, backward, body), announced)
+        delivery = self._run(meeting, list(outgoing), loads)
+        for listener in self.listeners:
+            listener.exchanged(delivery.token)
+        return delivery
+
+    def assist(self, meeting: Meeting) -> None:
+        with torch.no_grad():
+            self._run(meeting, [], ())
+
+    def launch(self, exchange: Exchange) -> Delivery:
+        return self.executor.run(exchange)
+
+    def _run(self, meeting: Meeting, outgoing: list[Parcel], loads: Sequence[int]) -> Delivery:
+        present = [header for header in meeting.headers if header is not None]
+        offers, travels, recording, training = zip(*(h.body for h in present), strict=True)
+        offered = set(offers) - {None}
+        backward = any(header.backward for header in present)
+        if not offered:  # The token lets a loss made of nothing but empty batches go backward.
+            return Delivery([], torch.empty(0, requires_grad=True) if backward else None)
+        self._check_agreement(offered, backward and not all(recording), set(training))
+        (terms,) = offered
+        self.channel.exchanges += 1
+        exchange = Exchange(
+            channel=self.channel,
+            label=self.label,
+            block=self.block,
+            serial=self.channel.exchanges,
+            device=self._device(terms, outgoing),
+            backward=backward,
+            travels=any(travels),
+            outgoing=outgoing,
+            incoming=[
+                Expected(peer, expert, tuple(Spec(*spec) for spec in specs), rows)
+                for peer, announced in enumerate(meeting.private)
+                for expert, specs, rows in announced or ()
+            ],
+            loads=loads or [0] * len(self.placement.owners),
+            serve=functools.partial(self._serve_on, terms),
+            replies=self.predict(terms, outgoing, backward),
+            before_backward=self._undo_averaging,
+        )
+        return self.launch(exchange)
+
+    def _check_agreement(self, offered: set[Terms], mixed_grad: bool, training: set[bool]) -> None:
+        if len(offered) > 1:
+            cause = "call the experts with different kinds of argument, dtypes or autocast"
+        elif mixed_grad:
+            cause = "disagree on whether gradients are enabled"
+        elif len(training) > 1:
+            cause = "disagree on train() and eval()"
+        else:
+            return
+        raise refusal(self.label, f"the ranks {cause}", "Run the model the same way on every rank")
+
+    def _serve_on(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+        with terms.applied():
+            return self.serve(terms, parcels) if parcels else []
+
+    def _device(self, terms: Terms, outgoing: Sequence[Parcel]) -> torch.device:
+        own = outgoing[0].tensors[0] if outgoing else next(self.weights.module.parameters(), None)
+        return torch.device(terms.device) if own is None else own.device
+
+    def _undo_averaging(self) -> None:
+        """More is about to be added to averaged gradients, so they become sums again."""
+        for gradient in self.averaged.values():
+            gradient.detach().mul_(self.channel.size)
+        self.averaged.clear()

@@ -1,0 +1,211 @@
+"""What all forms share: the roles of arguments, and the steps of a call."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._exchange import Parcel
+from .._placement import Placement
+
+Call = dict[int | str, Any]  # Arguments by position or keyword.
+Run = Callable[[Call], Tensor]  # Calls the module on one rank's slice.
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+
+
+class UnsupportedCallError(Exception):
+    """The cause, to be put in an error that names the block."""
+
+
+class Role(enum.Enum):
+    CONSTANT = enum.auto()
+    TOKEN = enum.auto()  # (T, ...): goes wherever its token goes.
+    INDEX = enum.auto()  # (T, k) or (T,): the chosen experts.
+    SLOT = enum.auto()  # Shaped like the index: one value for each choice.
+    COLUMN = enum.auto()  # (T, E): one value for each expert.
+    COUNTS = enum.auto()  # (E,): how many of the sorted rows each expert takes.
+    ENDS = enum.auto()  # (E,): their running total.
+    BOUNDS = enum.auto()  # (E + 1,): the same, from zero.
+
+
+class Argument(NamedTuple):
+    key: int | str
+    role: Role
+    lead: int = 1  # How many dimensions count tokens: 2 for (batch, sequence, ...).
+    tail: tuple[int, ...] = ()  # The dimensions after those.
+    dtype: torch.dtype | None = None
+    value: Any = None  # A constant's value; for counts, "list", "tuple", "cpu" or "device".
+
+    def flat(self, call: Call) -> Tensor:
+        tensor: Tensor = call[self.key]
+        return tensor.flatten(0, self.lead - 1)
+
+    def shaped(self, rows: Tensor, batch: int = 1) -> Tensor:
+        """Undoes `flat`."""
+        if self.lead == 1:
+            return rows
+        return rows.unflatten(0, (batch, *[1] * (self.lead - 2), len(rows) // batch))
+
+
+class Output(NamedTuple):
+    """What the probe saw the unsliced module return."""
+
+    dtype: torch.dtype
+    lead: int
+    tail: tuple[int, ...]
+    layout: str = ""  # A form's own note of how experts or choices appear in it.
+
+
+_UNKNOWN = Output(torch.float32, 1, ())
+
+
+class Split(NamedTuple):
+    parcels: list[Parcel]
+    loads: list[int]
+    merge: Callable[[Sequence[Tensor]], Tensor]  # From one reply for each parcel to the result.
+
+
+@dataclass(frozen=True)
+class Form(abc.ABC):
+    arguments: tuple[Argument, ...]
+    x: int | str  # The key of the hidden states.
+    experts: int
+    output: Output = _UNKNOWN
+
+    @classmethod
+    @abc.abstractmethod
+    def readings(cls, call: Call, experts: int) -> Iterator[Form]:
+        """Each way to read the call as this form, with `output` still unknown."""
+
+    @abc.abstractmethod
+    def sample(self, noise: Noise, tokens: int, crowded: bool) -> Call:
+        """A made-up call that uses every expert, or, if crowded, piles its rows on a few."""
+
+    @abc.abstractmethod
+    def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[Form]:
+        """This form with each `output` that fits what the unsliced module does."""
+
+    @abc.abstractmethod
+    def split(self, call: Call, placement: Placement, per_expert: bool) -> Split: ...
+
+    @abc.abstractmethod
+    def serve(
+        self, parcels: Sequence[Parcel], placement: Placement, rank: int, run: Run
+    ) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def reply_shape(self, parcel: Parcel, placement: Placement) -> tuple[int, ...]: ...
+
+    def fits(self, call: Call) -> bool:
+        """Whether a call has the types and shapes for which this form was proved."""
+        if len(call) != len(self.arguments) or any(a.key not in call for a in self.arguments):
+            return False
+        tokens = set()
+        for argument in self.arguments:
+            value = call[argument.key]
+            if argument.role is Role.CONSTANT:
+                if type(value) is not type(argument.value) or value != argument.value:
+                    return False
+            elif not isinstance(value, Tensor):
+                if type(value).__name__ != argument.value:
+                    return False
+            elif (
+                value.dtype != argument.dtype
+                or value.dim() != argument.lead + len(argument.tail)
+                or value.shape[argument.lead :] != argument.tail
+            ):
+                return False
+            elif argument.lead:
+                tokens.add(value.shape[: argument.lead].numel())
+        return len(tokens) == 1
+
+    def having(self, *roles: Role) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.role in roles]
+
+    def constants(self) -> Call:
+        return {argument.key: argument.value for argument in self.having(Role.CONSTANT)}
+
+    @property
+    def hidden(self) -> Argument:
+        return next(argument for argument in self.arguments if argument.key == self.x)
+
+    def outputs(self, call: Call, result: Tensor) -> Iterator[Output]:
+        """The ways to read `result` as one row for each token."""
+        lead = call[self.x].shape[: self.hidden.lead]
+        for shape in {lead, (lead.numel(),)}:
+            if result.shape[: len(shape)] == shape:
+                yield Output(result.dtype, len(shape), tuple(result.shape[len(shape) :]))
+
+    def like_tokens(self, call: Call, rows: Tensor) -> Tensor:
+        """Gives one row for each token the leading shape that the module would have."""
+        if self.output.lead == 1:
+            return rows
+        return rows.unflatten(0, call[self.x].shape[: self.output.lead])
+
+
+class Noise:
+    """Made-up values, from a generator of its own so that the user's streams do not move."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def uniform(self, *shape: int) -> Tensor:
+        values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return values.to(self.device)
+
+    def argument(self, argument: Argument, tokens: int, *, signed: bool = False) -> Tensor:
+        assert argument.dtype is not None
+        values = self.uniform(tokens, *argument.tail)
+        if not argument.dtype.is_floating_point:
+            return (values < 0.7).to(argument.dtype)
+        return (4 * values - 2 if signed else values + 0.25).to(argument.dtype)
+
+
+def is_hidden(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool
+
+
+def hidden_keys(call: Call) -> list[int | str]:
+    """The arguments that could be the hidden states, widest first."""
+    keys = [key for key, value in call.items() if is_hidden(value)]
+    return sorted(keys, key=lambda key: -call[key].shape[-1])
+
+
+def per_token(key: int | str, value: Any, x: Tensor) -> Iterator[Argument]:
+    """The ways to read an argument as a constant, or as something for each token of `x`."""
+    if isinstance(value, _CONSTANTS):
+        yield Argument(key, Role.CONSTANT, value=value)
+    elif isinstance(value, Tensor):
+        lead = x.shape[:-1]
+        for shape in [lead] if value is x else dict.fromkeys([(lead.numel(),), tuple(lead)]):
+            if value.shape[: len(shape)] == shape:
+                tail = tuple(value.shape[len(shape) :])
+                yield Argument(key, Role.TOKEN, len(shape), tail, value.dtype)
+
+
+def combinations(
+    call: Call, options: Callable[[int | str], Iterator[Argument]]
+) -> Iterator[tuple[Argument, ...]]:
+    return itertools.product(*(options(key) for key in call))
+
+
+def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+
+
+def columns(parcels: Sequence[Parcel]) -> list[Tensor]:
+    """The parcels' first tensors joined, then their second, and so on."""
+    return [joined(parts) for parts in zip(*(parcel.tensors for parcel in parcels), strict=True)]

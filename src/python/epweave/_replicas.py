@@ -1,0 +1,58 @@
+"""Makes the ranks start from the same weights, as DDP does, moving only what differs."""
+
+from __future__ import annotations
+
+import zlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ._errors import refusal
+
+_CHUNK = 1 << 22
+
+
+def copy_from_first_rank(model: nn.Module, group: dist.ProcessGroup) -> None:
+    """Leaves alone what is on the meta device or already distributed. Collective."""
+    if group.size() == 1:
+        return
+    tensors = [
+        tensor.data
+        for tensor in (*model.parameters(), *model.buffers())
+        if type(tensor.data) is Tensor and not tensor.is_meta and tensor.layout == torch.strided
+    ]
+    shapes = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in tensors]).encode())
+    everyone: list[tuple[int, list[int]]] = [(0, [])] * group.size()
+    dist.all_gather_object(everyone, (shapes, [_checksum(t) for t in tensors]), group=group)
+    if any(theirs != shapes for theirs, _ in everyone):
+        raise refusal(
+            type(model).__name__,
+            "the ranks have weights of different shapes or dtypes",
+            "Build the same model on every rank",
+        )
+    for tensor, *sums in zip(tensors, *(sums for _, sums in everyone), strict=True):
+        if len(set(sums)) > 1:
+            # Weights may still be on the CPU when the group has only an accelerator's backend.
+            staged = tensor.to(carrier(group, tensor.device)).contiguous()
+            dist.broadcast(as_bytes(staged), dist.get_global_rank(group, 0), group=group)
+            tensor.copy_(staged)
+
+
+def carrier(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """`device` if the group can send from it, and otherwise one from which it can."""
+    supported: list[torch.device] = group._device_types
+    return device if any(device.type == other.type for other in supported) else supported[0]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _checksum(tensor: Tensor) -> int:
+    if not tensor.numel():
+        return 0
+    words = as_bytes(tensor)
+    if tensor.element_size() > 1:
+        words = words.view(torch.int32 if tensor.element_size() >= 4 else torch.int16)
+    return int(sum(chunk.sum() for chunk in words.split(_CHUNK)))

@@ -1,0 +1,93 @@
+"""Serves experts that share stacked weights, by calling the user's module on its local slice."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import ExpertParallelError, refusal
+from ._exchange import Parcel, Spec
+from ._expert_set import ExpertSet, Terms
+from ._forms.base import Call, Form, UnsupportedCallError
+from ._probe import checked_call, prove
+from ._stacked_weights import StackedWeights
+from ._ties import tie
+
+_FORMS_KEPT = 16
+
+
+class StackedSet(ExpertSet):
+    weights: StackedWeights
+
+    def __init__(self, kind: str, *args: Any) -> None:
+        super().__init__(*args)
+        self.kind = kind
+        self._proved: list[tuple[object, Form]] = []
+        self._served: set[Terms] = set()
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        call: Call = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        with self.channel.sharing_errors(self.label):
+            form = self._form_of(call)
+            try:
+                parcels, loads, merge = form.split(call, self.placement, self.executor.per_expert)
+            except UnsupportedCallError as error:
+                raise self._refusal(error) from None
+        x = call[form.x]
+        results, token = self.exchange(Terms.now(x.device, form), parcels, loads)
+        result = merge(results)
+        if token is None:
+            return result
+        # With no rows the result would not lead back to `x`, and to the exchanges before it.
+        tied: Tensor = tie(result, [token] if parcels else [token, x])[0]
+        return tied
+
+    def serve(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+        form = terms.form
+        assert isinstance(form, Form)
+        run = functools.partial(checked_call, self.weights.call)
+        try:
+            outputs = form.serve(parcels, self.placement, self.channel.rank, run)
+        except UnsupportedCallError as error:
+            raise self._refusal(error) from None
+        if outputs[0].dtype != form.output.dtype:
+            raise refusal(
+                self.label,
+                f"the experts returned {outputs[0].dtype}, and {form.output.dtype} without hooks",
+                "Cast in the block and not in a hook on the experts",
+            )
+        return outputs
+
+    def predict(
+        self, terms: Terms, outgoing: Sequence[Parcel], backward: bool
+    ) -> list[Spec] | None:
+        form = terms.form
+        assert isinstance(form, Form)
+        if terms not in self._served:  # The first time, the owners answer, so errors are shared.
+            self._served.add(terms)
+            return None
+        dtype = form.output.dtype
+        return [Spec(form.reply_shape(p, self.placement), dtype, backward) for p in outgoing]
+
+    def _form_of(self, call: Call) -> Form:
+        module = self.weights.module
+        some = next(module.parameters(), None)
+        device = torch.device("cpu") if some is None else some.device
+        conditions = Terms.now(device), module.training, None if some is None else some.dtype
+        for proved_under, form in self._proved:
+            if proved_under == conditions and form.fits(call):
+                return form
+        form = prove(self.weights, self.kind, call)
+        self._proved = [(conditions, form), *self._proved[:_FORMS_KEPT]]
+        return form
+
+    def _refusal(self, error: UnsupportedCallError) -> ExpertParallelError:
+        return refusal(
+            self.label,
+            str(error),
+            "Call the experts so that each row goes only to the experts chosen for it",
+        )

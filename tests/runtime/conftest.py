@@ -1,0 +1,27 @@
+"""Groups of ranks that last for the whole run. See ranks.py."""
+
+import pytest
+from ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def rank_path():
+    """Folders from which ranks can import."""
+    return []
+
+
+@pytest.fixture(scope="session")
+def two_ranks(rank_path):
+    with Ranks(2, rank_path, preload=["pytest", "parity"]) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def four_ranks(rank_path):
+    with Ranks(4, rank_path, preload=["pytest", "parity"]) as ranks:
+        yield ranks
+
+
+@pytest.fixture(params=["two_ranks", "four_ranks"])
+def any_ranks(request):
+    return request.getfixturevalue(request.param)
