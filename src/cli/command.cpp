@@ -32,6 +32,7 @@ void store_value(const Option& option, const std::string& value) {
     throw UsageError(concat("unknown value `", value, "` for ", option.names, "; ",
                             suggestion(value, option.choices)));
   }
+  if (value.empty()) throw UsageError(concat(option.names, " needs a value"));
   if (const auto* text = std::get_if<std::string*>(&option.target)) {
     **text = value;
     return;
@@ -47,7 +48,9 @@ void store_value(const Option& option, const std::string& value) {
 
 void declare_option(CLI::App& app, const Option& option) {
   if (const auto* flag = std::get_if<bool*>(&option.target)) {
-    app.add_flag_callback(option.names, [target = *flag] { *target = true; }, option.help);
+    app.add_flag_callback(
+           option.names, [target = *flag] { *target = true; }, option.help)
+        ->disable_flag_override();
     return;
   }
   const std::string choices = option.choices.empty() ? "" : ": " + join(option.choices, ", ");
@@ -93,6 +96,8 @@ int run_command_line(const std::vector<Command>& commands, std::vector<std::stri
   }
 
   const auto separator = std::ranges::find(arguments, "--");
+  // CLI11 would swallow this word, as the end of the command.
+  std::replace(arguments.begin(), separator, std::string("++"), std::string("./++"));
   try {
     app.parse(std::vector(std::make_reverse_iterator(separator), arguments.rend()));
   } catch (const CLI::CallForVersion& version) {

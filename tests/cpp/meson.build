@@ -1,4 +1,6 @@
 test_sources = files(
+  'cli_test.cpp',
+  'diff_test.cpp',
   'edit_test.cpp',
 )
 
