@@ -56,7 +56,7 @@ toml_dep = declare_dependency(compile_args: ['-DTOML_HEADER_ONLY=1'])
 threads_dep = dependency('threads')
 
 self_contained_link_args = []
-if get_option('b_sanitize') == 'none'
+if get_option('b_sanitize') == 'none' and cpp.find_library('re2', static: true, required: false).found()
   self_contained_link_args = cpp.get_supported_link_arguments('-static-libstdc++', '-static-libgcc')
 endif
 
