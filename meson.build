@@ -4,11 +4,18 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=1.1',
-  default_options: ['cpp_std=c++20', 'c_std=c11', 'warning_level=2', 'optimization=2', 'debug=false'],
+  default_options: [
+    'cpp_std=c++20',
+    'c_std=c11',
+    'warning_level=2',
+    'optimization=2',
+    'debug=false',
+    'b_staticpic=false',
+  ],
 )
 
 fs = import('fs')
-python = import('python').find_installation(pure: false)
+python = import('python').find_installation(pure: true)
 cpp = meson.get_compiler('cpp')
 
 # Each library: a header that shows it is there, and its package for apt, dnf and conda-forge.

@@ -14,18 +14,16 @@ def binary_path() -> Path:
             raise FileNotFoundError(f"EPWEAVE_BINARY is {chosen!r}, which is not a program.")
         return Path(chosen).absolute()
 
+    this_file = Path(__file__).resolve()
     site = Path(__file__).parent.parent
-    candidates = [
-        Path(os.path.normpath(site / file))
-        for distribution in metadata.distributions(name="epweave", path=[str(site)])
-        for file in distribution.files or ()
-        if file.name == "epweave"
-    ]
-    # `pip install --target` moves the program here after it has written the file record.
-    candidates.insert(0, site / "bin" / "epweave")
-    for candidate in candidates:
-        if _is_program(candidate):
-            return candidate
+    for distribution in metadata.distributions(name="epweave"):
+        files = [Path(str(file.locate())).resolve() for file in distribution.files or ()]
+        if this_file not in files:
+            continue
+        # `pip install --target` moves the program to bin/ after it has written the record.
+        for path in [site / "bin" / "epweave", *files]:
+            if path.name == "epweave" and _is_program(path):
+                return path
     raise FileNotFoundError(
         f"The epweave package in {site} was not installed with its program. Install it with "
         "`pip install .`, or in a checkout use `./run build` and set EPWEAVE_BINARY."
