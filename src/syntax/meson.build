@@ -1,1 +1,10 @@
-library_sources += files()
+library_sources += files(
+  'encoding.cpp',
+  'indentation.cpp',
+  'lexer.cpp',
+  'nodes.cpp',
+  'normal_form.cpp',
+  'source_index.cpp',
+  'token_order.cpp',
+  'tree.cpp',
+)

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 
@@ -16,6 +18,16 @@ std::string concat(const Parts&... parts) {
   std::string out;
   (append_part(out, parts), ...);
   return out;
+}
+
+inline bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices) {
+  return std::ranges::find(choices, word) != choices.end();
+}
+
+// A letter, digit or underscore of ASCII, whatever the locale.
+constexpr bool is_word_byte(char byte) {
+  return (byte >= 'a' && byte <= 'z') || byte == '_' || (byte >= 'A' && byte <= 'Z') ||
+         (byte >= '0' && byte <= '9');
 }
 
 template <typename Range>

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+
+// docs/limits.md states these. They keep the parser, which can take 200 bytes of memory for each
+// byte it reads, and the recursive passes over its trees, within bounds.
+namespace epweave::limits {
+
+inline constexpr std::size_t kKiB = 1024;
+inline constexpr std::size_t kFileBytes = 64 * kKiB * kKiB;
+inline constexpr std::size_t kIndentLevels = 100;  // As in CPython.
+inline constexpr std::size_t kBracketLevels = 200;  // As in CPython.
+
+// The rest apply only to definitions that are parsed.
+inline constexpr std::size_t kParsedBytes = 4 * kKiB * kKiB;
+inline constexpr std::size_t kDefinitionBytes = 512 * kKiB;
+inline constexpr std::size_t kStatementBytes = 64 * kKiB;
+inline constexpr std::size_t kIndentColumns = 255;  // The scanner stores an indent in one byte.
+inline constexpr std::size_t kTreeDepth = 400;
+// Dataflow is quadratic in the worst case, so a method that touches the experts is bounded too.
+inline constexpr std::size_t kAnalysedBindings = 1000;
+
+}  // namespace epweave::limits

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "syntax/source_index.h"
+
+namespace epweave {
+
+// A spelling of the node that formatters do not change: it ignores layout, redundant parentheses,
+// trailing commas, quote style, the splitting of strings and the case of numbers. Fingerprints of
+// it are stored in users' files, so its output must never change within a format version.
+std::string normal_form(const SourceIndex& index, const Node& node);
+
+// Likewise for the comments in a span, which formatters move, join and respace.
+std::string normal_comments(const SourceIndex& index, Span span, Span except = {});
+
+}  // namespace epweave
