@@ -1,4 +1,4 @@
-rule_files = []
+rule_files = files('vocabulary.toml')
 subdir('regions')
 
 embedded_rules = custom_target(

@@ -1,1 +1,12 @@
-rule_files += files('routed-call.toml')
+# In order: the first rule that accepts an attribute decides what it is.
+rule_files += files(
+  'inner-routing.toml',
+  'sorted-call.toml',
+  'routed-call.toml',
+  'dense-call.toml',
+  'opaque-call.toml',
+  'module-list.toml',
+  'container-class.toml',
+  'indexed-weights.toml',
+  'embedded-experts.toml',
+)

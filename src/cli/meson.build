@@ -10,12 +10,14 @@ cli_sources = files(
   'disk.cpp',
   'excerpt.cpp',
   'explain_command.cpp',
+  'file_pass.cpp',
   'github_printer.cpp',
   'gitignore.cpp',
   'json_printers.cpp',
   'parallel.cpp',
   'path_patterns.cpp',
   'paths.cpp',
+  'pipeline.cpp',
   'printer.cpp',
   'process.cpp',
   'project.cpp',
@@ -30,9 +32,6 @@ cli_sources = files(
   'summary.cpp',
   'text_printer.cpp',
 )
-if fs.exists('pipeline.cpp')
-  cli_sources += files('pipeline.cpp')
-endif
 
 # Everything but main(), for the program and the tests.
 epweave_dep = declare_dependency(
@@ -40,12 +39,10 @@ epweave_dep = declare_dependency(
   link_with: static_library('epweave-cli', cli_sources, dependencies: core_dep),
 )
 
-if fs.exists('pipeline.cpp')
-  executable(
-    'epweave',
-    'main.cpp',
-    dependencies: epweave_dep,
-    link_args: self_contained_link_args,
-    install: true,
-  )
-endif
+executable(
+  'epweave',
+  'main.cpp',
+  dependencies: epweave_dep,
+  link_args: self_contained_link_args,
+  install: true,
+)

@@ -1,1 +1,3 @@
-library_sources += files()
+library_sources += files('agreement.cpp', 'aliases.cpp', 'block_prover.cpp', 'context.cpp',
+                         'effects.cpp', 'fission.cpp', 'flow.cpp', 'halves.cpp', 'kept_values.cpp',
+                         'matcher.cpp', 'members.cpp', 'rule_parser.cpp', 'rules.cpp', )

@@ -1,1 +1,9 @@
-library_sources += files()
+library_sources += files(
+  'branch.cpp',
+  'class_editor.cpp',
+  'class_header.cpp',
+  'fingerprint.cpp',
+  'split.cpp',
+  'statement_printer.cpp',
+  'wrapper.cpp',
+)

@@ -8,7 +8,7 @@ namespace epweave::limits {
 
 inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kFileBytes = 64 * kKiB * kKiB;
-inline constexpr std::size_t kIndentLevels = 100;  // As in CPython.
+inline constexpr std::size_t kIndentLevels = 100;   // As in CPython.
 inline constexpr std::size_t kBracketLevels = 200;  // As in CPython.
 
 // The rest apply only to definitions that are parsed.

@@ -38,18 +38,6 @@ std::string coding_in(std::string_view comment) {
   return {};
 }
 
-std::string declared_encoding(std::string_view source) {
-  std::size_t begin = line_begin(source, 0);
-  for (int line = 0; line < 2; ++line, begin = next_line(source, begin)) {
-    if (is_blank_line(source, begin)) continue;
-    const std::size_t first = source.find_first_not_of(" \t\f", begin);
-    if (source[first] != '#') break;
-    std::string name = coding_in(source.substr(first, line_end(source, first) - first));
-    if (!name.empty()) return name;
-  }
-  return "utf8";
-}
-
 Family family_of(const std::string& name) {
   const auto among = [&](std::initializer_list<std::string_view> prefixes) {
     return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
@@ -100,6 +88,18 @@ std::size_t next_non_ascii(std::string_view source, std::size_t at) {
 }
 
 }  // namespace
+
+std::string declared_encoding(std::string_view source) {
+  std::size_t begin = line_begin(source, 0);
+  for (int line = 0; line < 2; ++line, begin = next_line(source, begin)) {
+    if (is_blank_line(source, begin)) continue;
+    const std::size_t first = source.find_first_not_of(" \t\f", begin);
+    if (source[first] != '#') break;
+    std::string name = coding_in(source.substr(first, line_end(source, first) - first));
+    if (!name.empty()) return name;
+  }
+  return "utf8";
+}
 
 bool has_wide_encoding(std::string_view source) {
   return source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF") ||

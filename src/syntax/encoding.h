@@ -8,6 +8,9 @@ namespace epweave {
 // Whether the file starts as UTF-16 or UTF-32 text does, with or without a byte order mark.
 bool has_wide_encoding(std::string_view source);
 
+// The name in the file's coding line, in lower case and without separators, or "utf8".
+std::string declared_encoding(std::string_view source);
+
 // A copy in which every byte of every non-ASCII character, read in the file's declared encoding,
 // is an underscore. In GBK or Shift JIS a character's second byte can look like a backslash.
 // Throws SourceError for an encoding that cannot be edited byte by byte.

@@ -176,7 +176,7 @@ class Lexer {
     if (std::string_view("()[]{},;~").find(byte) != std::string_view::npos) return 1;
     const bool doubles = std::string_view("*/<>").find(byte) != std::string_view::npos;
     const std::size_t length = doubles && peek(1) == byte ? 2 : 1;
-    if (peek(length) == '=' && !(byte == ':' && brackets_.empty())) return length + 1;
+    if (peek(length) == '=') return length + 1;
     if (std::string_view("+-*/%&|^<>=@:").find(byte) != std::string_view::npos) return length;
     throw SourceError(Kind::kSyntax, at_, "this character has no meaning in Python");
   }
@@ -329,9 +329,9 @@ class Lexer {
 
 LexedSource lex(std::string_view source) {
   if (source.size() > limits::kFileBytes) {
-    throw SourceError(
-        Kind::kLimit, 0,
-        concat("the file is larger than ", limits::kFileBytes / limits::kKiB / limits::kKiB, " MiB"));
+    throw SourceError(Kind::kLimit, 0,
+                      concat("the file is larger than ",
+                             limits::kFileBytes / limits::kKiB / limits::kKiB, " MiB"));
   }
   return Lexer(source).run();
 }

@@ -91,10 +91,7 @@ class Normaliser {
       }
     }
     if (node.is("subscript") && node.shape == "$[$,]") out_ += ',';
-    if (node.is("function_definition")) {
-      const Span between{node.get("name").span.end, node.get("parameters").span.begin};
-      out_ += without(between.of(index_.source()), ",\"'");
-    }
+    if (node.is("function_definition")) out_ += normal_type_parameters(index_, node);
     out_ += ')';
   }
 
@@ -167,6 +164,11 @@ class Normaliser {
 
 std::string normal_form(const SourceIndex& index, const Node& node) {
   return Normaliser(index).run(node);
+}
+
+std::string normal_type_parameters(const SourceIndex& index, const Node& function) {
+  const Span between{function.get("name").span.end, function.get("parameters").span.begin};
+  return without(between.of(index.source()), ",\"'");
 }
 
 std::string normal_comments(const SourceIndex& index, Span span, Span except) {

@@ -11,6 +11,8 @@ namespace epweave {
 // it are stored in users' files, so its output must never change within a format version.
 std::string normal_form(const SourceIndex& index, const Node& node);
 
+std::string normal_type_parameters(const SourceIndex& index, const Node& function);
+
 // Likewise for the comments in a span, which formatters move, join and respace.
 std::string normal_comments(const SourceIndex& index, Span span, Span except = {});
 

@@ -67,7 +67,7 @@ void collect_attributes(const FunctionInfo& method, std::vector<AttributeAssignm
   walk(method.body(), [&](const Node& node) {
     if (node.is("assignment") && node.find("right") != nullptr) {
       const std::string_view name = own_attribute(node.get("left"), method.receiver);
-      if (!name.empty()) out.push_back({name, &node.get("right"), method.name()});
+      if (!name.empty()) out.push_back({name, &node.get("right"), method.name});
     }
     return !node.is("class_definition");
   });
@@ -81,7 +81,7 @@ std::string Definition::qualified_name() const {
 
 const FunctionInfo* ClassInfo::method(std::string_view name) const {
   for (const FunctionInfo& candidate : methods | std::views::reverse) {
-    if (candidate.name() == name) return &candidate;
+    if (candidate.name == name) return &candidate;
   }
   return nullptr;
 }
@@ -188,6 +188,7 @@ const Tree& SourceIndex::parse(Span span) const {
 
 FunctionInfo SourceIndex::describe_function(const Definition& definition, const Node& node) const {
   FunctionInfo info;
+  info.name = definition.name;
   info.definition = &definition;
   info.node = &node;
   info.docstring = docstring_of(node);

@@ -19,7 +19,7 @@ struct Definition {
   bool is_class = false;
   std::string_view name;
   Span name_span;
-  Span span;                   // Whole lines, from its first decorator through its last statement.
+  Span span;                    // Whole lines, from its first decorator through its last statement.
   std::size_t header_line = 0;  // Index of the logical line with `def` or `class`.
   std::size_t end_line = 0;     // One past its last logical line.
   const Definition* parent = nullptr;
@@ -36,6 +36,7 @@ struct Parameter {
 };
 
 struct FunctionInfo {
+  std::string_view name;
   const Definition* definition = nullptr;
   const Node* node = nullptr;
   const Node* docstring = nullptr;  // The statement.
@@ -44,7 +45,6 @@ struct FunctionInfo {
   // The first parameter, unless the function is a static or class method or has none.
   std::string_view receiver;
 
-  [[nodiscard]] std::string_view name() const { return definition->name; }
   [[nodiscard]] const Node& body() const { return node->get("body"); }
 };
 

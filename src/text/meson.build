@@ -1,1 +1,1 @@
-library_sources += files('diff.cpp', 'edit.cpp', 'lines.cpp')
+library_sources += files('diff.cpp', 'edit.cpp', 'lines.cpp', 'word_search.cpp')

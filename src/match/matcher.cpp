@@ -1,0 +1,136 @@
+#include "match/matcher.h"
+
+#include <algorithm>
+#include <set>
+
+#include "contract/refusal.h"
+#include "match/block_prover.h"
+#include "syntax/nodes.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+// How many classes deep the experts' own class is searched for a block.
+constexpr int kDeepestBlock = 8;
+
+const FunctionInfo* method_holding(const ClassInfo& info, const Node& node) {
+  const auto found = std::ranges::find_if(
+      info.methods, [&](const FunctionInfo& method) { return method.body().contains(node); });
+  return found == info.methods.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+bool Matcher::may_match(const Definition& definition) const {
+  return std::ranges::any_of(index_.lineage(definition), [&](const Definition* ancestor) {
+    return rules_.may_match(ancestor->span.of(index_.masked()));
+  });
+}
+
+BlockContract Matcher::match(const Definition& definition) {
+  const ClassInfo& info = original_(definition);
+  ClassContext context = context_of(definition);
+  const std::vector<Candidate> candidates = candidates_of(info, context);
+  context.is_container = std::ranges::any_of(
+      candidates, [](const Candidate& candidate) { return candidate.set.name.empty(); });
+  return prove_block(info, candidates, context);
+}
+
+bool Matcher::is_block(const Definition& definition) {
+  const auto [known, is_new] = is_block_.emplace(&definition, false);
+  if (!is_new || nesting_ == kDeepestBlock || !may_match(definition)) return known->second;
+  ++nesting_;
+  try {
+    known->second = !match(definition).methods.empty();
+  } catch (const Refusal&) {
+    known->second = true;  // Its own refusal says why.
+  }
+  --nesting_;
+  return known->second;
+}
+
+ClassContext Matcher::context_of(const Definition& definition) const {
+  ClassContext context{index_, rules_.vocabulary(), {}, {}};
+  for (const Definition* ancestor : index_.lineage(definition)) {
+    const ClassInfo& info = original_(*ancestor);
+    for (const FunctionInfo& method : info.methods) {
+      context.methods.emplace(method.name, info.method(method.name));
+    }
+    for (const AttributeAssignment& assignment : info.attributes) {
+      context.attributes[assignment.name].push_back(assignment.value);
+    }
+  }
+  return context;
+}
+
+std::vector<const Definition*> Matcher::classes_named_in(std::string_view masked) const {
+  std::vector<const Definition*> found;
+  for (const Span word : words_in(masked, {0, masked.size()})) {
+    const Definition* named = index_.class_named(word.of(masked));
+    if (named != nullptr && std::ranges::find(found, named) == found.end()) found.push_back(named);
+  }
+  return found;
+}
+
+std::string Matcher::fact(std::string_view name, std::string_view attribute, const ClassInfo& info,
+                          const ClassContext& context) const {
+  std::string text;
+  const auto add = [&](Span span) { text += concat(span.of(index_.masked()), '\n'); };
+  if (name == "attribute") return std::string(attribute);
+  if (name == "class") return std::string(info.definition->name);
+  if (name == "bases") {
+    for (const Definition* ancestor : index_.lineage(*info.definition)) {
+      for (const Node* base : original_(*ancestor).bases) add(base->span);
+    }
+  } else if (name == "constructor" && context.attributes.contains(attribute)) {
+    for (const Node* value : context.attributes.at(attribute)) add(value->span);
+  } else if (name == "definition") {
+    for (const Definition* named :
+         classes_named_in(fact("constructor", attribute, info, context))) {
+      for (const Definition* ancestor : index_.lineage(*named)) add(ancestor->span);
+    }
+  }
+  return text;
+}
+
+std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const ClassContext& context) {
+  std::vector<Candidate> candidates;
+  std::set<std::string_view> settled;
+  for (const RuleMatch& match : rules_.matches(*info.tree)) {
+    const Node* mention = match.captures.find("experts");
+    const FunctionInfo* method = mention == nullptr ? nullptr : method_holding(info, *mention);
+    if (method == nullptr || method->receiver.empty()) continue;
+    const std::string_view attribute = own_attribute(*mention, method->receiver);
+    if ((attribute.empty() && mention->text != method->receiver) || settled.contains(attribute) ||
+        context.methods.contains(attribute)) {
+      continue;
+    }
+    const Facts facts = [&](std::string_view name) {
+      const Node* capture = match.captures.find(name);
+      return capture != nullptr ? std::string(capture->span.of(index_.masked()))
+                                : fact(name, attribute, info, context);
+    };
+    if (!match.rule->accepts(facts)) continue;
+    settled.insert(attribute);
+
+    const bool stacked = match.rule->kind != RegionKind::kLoop;
+    const std::string made_by = attribute.empty() ? facts("bases") : facts("constructor");
+    // Where the called module has regions of its own, the toggle goes on its class.
+    if (stacked && std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
+          return inner != info.definition && is_block(*inner);
+        })) {
+      continue;
+    }
+    const bool keyed = made_by.find("ModuleDict") != std::string::npos;
+    candidates.push_back({.set = {std::string(attribute), stacked, keyed},
+                          .rule = match.rule->name,
+                          .kind = match.rule->kind,
+                          .refusal = match.rule->refusal,
+                          .mention = mention,
+                          .constructed = keyed || made_by.find("ModuleList") != std::string::npos});
+  }
+  return candidates;
+}
+
+}  // namespace epweave

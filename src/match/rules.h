@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "contract/region.h"
+#include "contract/rule_file.h"
+#include "match/vocabulary.h"
+#include "syntax/tree.h"
+
+namespace re2 {
+class RE2;
+}
+
+namespace epweave {
+
+// Gives the text that a rule's condition tests: "attribute", "class", a capture's name, ...
+using Facts = std::function<std::string(std::string_view)>;
+
+// An RE2 pattern that is compiled on first use, since most runs need only a few.
+class Pattern {
+ public:
+  explicit Pattern(std::string text);
+  [[nodiscard]] bool found_in(std::string_view text) const;
+  [[nodiscard]] std::string error() const;  // Empty if the pattern is valid.
+
+ private:
+  struct State;
+  [[nodiscard]] const re2::RE2& compiled() const;
+  std::shared_ptr<State> state_;
+};
+
+// Holds when every pattern is found in its fact.
+using Condition = std::vector<std::pair<std::string, Pattern>>;
+
+// One file of rules/regions. docs/rules.md describes the keys.
+struct Rule {
+  std::string name;
+  std::optional<RegionKind> kind;  // None for a rule that refuses.
+  std::string refusal;
+  std::vector<std::string> words;
+  std::string prefilter;
+  std::string query;
+  std::vector<Condition> when;
+  std::vector<Condition> unless;
+
+  [[nodiscard]] bool accepts(const Facts& facts) const;
+};
+
+struct RuleMatch {
+  const Rule* rule = nullptr;
+  QueryMatch captures;
+};
+
+// Safe to share between threads.
+class RuleSet {
+ public:
+  // `extra` rules come before the built-in ones. Throws RuleError.
+  explicit RuleSet(const std::vector<RuleFile>& extra);
+
+  // Whether a file or class could match some rule. False for nearly all, and far faster than
+  // lexing.
+  [[nodiscard]] bool may_match(std::string_view text) const;
+  // In the order of the rules, then of the source.
+  [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree) const;
+  [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
+
+ private:
+  std::vector<Rule> rules_;
+  Vocabulary vocabulary_;
+  std::vector<std::string> words_;
+  std::optional<Pattern> prefilter_;
+  std::string query_text_;  // One query for all rules: compiling has a large fixed cost.
+  std::vector<std::size_t> query_ends_;
+  mutable std::once_flag compile_once_;
+  mutable std::optional<Query> query_;
+};
+
+}  // namespace epweave

@@ -1,0 +1,203 @@
+#include "rewrite/class_header.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "contract/codes.h"
+#include "contract/refusal.h"
+#include "rewrite/source_format.h"
+#include "syntax/nodes.h"
+#include "text/lines.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+constexpr std::string_view kConstants = "__constants__";
+constexpr std::size_t kLongestTable = 84;
+
+const Node* assignment_in(const Node& statement) {
+  if (!statement.is("expression_statement")) return nullptr;
+  const Node* assignment = statement.children.front();
+  return assignment->is("assignment") && assignment->find("right") != nullptr ? assignment
+                                                                              : nullptr;
+}
+
+std::string_view assigned_name(const Node& statement) {
+  const Node* assignment = assignment_in(statement);
+  return assignment == nullptr ? std::string_view() : assignment->get("left").text;
+}
+
+std::string_view assigned_text(const Node& statement) {
+  return unparenthesized(assignment_in(statement)->get("right")).text;
+}
+
+// Header lines hold only names, so dropping what formatters change leaves their meaning.
+std::string essence(std::string_view text) {
+  std::string kept;
+  for (const char byte : text) {
+    if (byte == '\'' || byte == '"') {
+      kept += '"';
+    } else if (std::string_view(" \t\r\n\\,").find(byte) == std::string_view::npos) {
+      kept += byte;
+    }
+  }
+  return kept;
+}
+
+void add_table(std::string_view name, const std::vector<std::vector<std::string>>& entries,
+               std::vector<std::string>& lines) {
+  std::vector<std::string> rows;
+  for (const auto& entry : entries) {
+    std::string row = concat("(\"", join(entry, "\", \""), "\")");
+    if (std::ranges::find(rows, row) == rows.end()) rows.push_back(std::move(row));
+  }
+  const std::string whole = concat(name, " = (", join(rows, ", "), rows.size() == 1 ? ",)" : ")");
+  if (whole.size() <= kLongestTable) {
+    lines.push_back(whole);
+    return;
+  }
+  lines.push_back(concat(name, " = ("));
+  for (const std::string& row : rows) lines.push_back(concat("    ", row, ','));
+  lines.emplace_back(")");
+}
+
+bool uses_torchscript(std::string_view masked) {
+  return masked.find("jit.script") != std::string_view::npos ||
+         masked.find("ScriptModule") != std::string_view::npos;
+}
+
+}  // namespace
+
+ClassHeader::ClassHeader(const SourceIndex& index, const ClassInfo& info)
+    : index_(index), info_(info) {
+  const auto& body = info.node->get("body").children;
+  const auto version =
+      std::ranges::find(body, format::kVersionAttribute,
+                        [](const Node* statement) { return assigned_name(*statement); });
+  if (version != body.end()) {
+    const std::string_view number = assigned_text(**version);
+    if (number.find_first_not_of("0123456789") == std::string_view::npos &&
+        number != std::to_string(format::kVersion)) {
+      throw Refusal(codes::kNewerFormat, (*version)->span.begin,
+                    concat("the class is in format ", number, ", and this epweave knows format ",
+                           format::kVersion));
+    }
+  }
+  for (const Node* statement : body) {
+    const std::string_view name = assigned_name(*statement);
+    const bool ours =
+        name == kConstants
+            ? statement->text.find(format::kToggle) != std::string_view::npos
+            : is_one_of(name, {format::kToggle, format::kVersionAttribute,
+                               format::kRegionsAttribute, format::kBoundariesAttribute});
+    if (ours && version != body.end()) {
+      statements_.push_back(statement);
+    } else if (name == kConstants) {
+      own_constants_ = statement;
+    }
+  }
+}
+
+const LogicalLine& ClassHeader::line_of(const Node& statement) const {
+  return index_.lines()[index_.line_at(statement.span.begin)];
+}
+
+std::vector<std::vector<std::string>> ClassHeader::entries(std::string_view attribute) const {
+  std::vector<std::vector<std::string>> found;
+  for (const Node* statement : statements_) {
+    if (assigned_name(*statement) != attribute) continue;
+    for (const Node* row : unparenthesized(assignment_in(*statement)->get("right")).children) {
+      std::vector<std::string>& entry = found.emplace_back();
+      for (const Node* text : find_in_scope(*row, {"string"})) {
+        const Span content{text->children.front()->span.end, text->children.back()->span.begin};
+        entry.emplace_back(content.of(index_.source()));
+      }
+    }
+  }
+  return found;
+}
+
+const Node* ClassHeader::edited() const {
+  for (const Node* statement : statements_) {
+    const LogicalLine& line = line_of(*statement);
+    if (line.code != statement->span) {
+      throw Refusal(codes::kBrokenSplit, statement->span.begin,
+                    concat(quoted(*statement), " shares its line with other code"));
+    }
+    const bool switched =
+        assigned_name(*statement) == format::kToggle && assigned_text(*statement) != "False";
+    if (switched || !index_.comments_in(line.whole).empty()) return statement;
+  }
+  return nullptr;
+}
+
+std::vector<std::string> ClassHeader::lines_for(const BlockContract& block) const {
+  std::vector<std::string> lines{concat(format::kToggle, " = False"),
+                                 concat(format::kVersionAttribute, " = ", format::kVersion)};
+  std::vector<std::vector<std::string>> regions;
+  for (const MethodContract& method : block.methods) {
+    for (const Region& region : method.regions) {
+      regions.push_back({method.name, std::string(name_of(region.kind)), region.experts});
+    }
+  }
+  add_table(format::kRegionsAttribute, regions, lines);
+  // TorchScript skips the EP branch only if it knows that the toggle is constant.
+  if (uses_torchscript(index_.masked())) {
+    lines.push_back(own_constants_ != nullptr
+                        ? concat(kConstants, " = (*", kConstants, ", \"", format::kToggle, "\")")
+                        : concat(kConstants, " = (\"", format::kToggle, "\",)"));
+  }
+  return lines;
+}
+
+bool ClassHeader::says(const std::vector<std::string>& lines) const {
+  std::string text;
+  for (const Node* statement : statements_) text += line_of(*statement).whole.of(index_.source());
+  return essence(text) == essence(join(lines, ""));
+}
+
+void ClassHeader::write(const BlockContract& block, std::vector<Edit>& edits) const {
+  const std::vector<std::string> lines = lines_for(block);
+  if (says(lines)) return;
+  const std::size_t class_line = info_.definition->header_line;
+  const Node* after = own_constants_ != nullptr && uses_torchscript(index_.masked())
+                          ? own_constants_
+                          : info_.docstring;
+  const LogicalLine& above = after != nullptr ? line_of(*after) : index_.lines()[class_line];
+  const std::string_view newline = newline_near(index_.source(), above.code.end);
+  std::string text;
+  for (const std::string& line : lines) {
+    text += concat(index_.indent_of(index_.lines()[class_line + 1]), line, newline);
+  }
+  if (exists()) {
+    for (const Node* statement : statements_) {
+      edits.push_back({line_of(*statement).whole, std::exchange(text, {})});
+    }
+  } else if (above.whole.end == line_end(index_.source(), above.code.end)) {
+    throw Refusal(codes::kMethodShape, above.code.begin, "`__constants__` ends the file");
+  } else {
+    edits.push_back({{above.whole.end, above.whole.end},
+                     after != nullptr ? concat(newline, text) : concat(text, newline)});
+  }
+}
+
+// The blank line that was added goes too: the one below if the header opens the class, else above.
+void ClassHeader::remove(std::vector<Edit>& edits) const {
+  if (!exists()) return;
+  const std::string_view source = index_.source();
+  std::vector<Span> lines;
+  lines.reserve(statements_.size());
+  for (const Node* statement : statements_) lines.push_back(line_of(*statement).whole);
+  const std::size_t previous = index_.line_at(lines.front().begin) - 1;
+  if (previous == info_.definition->header_line) {
+    if (is_blank_line(source, lines.back().end))
+      lines.back().end = next_line(source, lines.back().end);
+  } else {
+    const std::size_t gap = index_.lines()[previous].whole.end;
+    if (is_blank_line(source, gap)) edits.push_back({{gap, next_line(source, gap)}, ""});
+  }
+  for (const Span line : lines) edits.push_back({line, ""});
+}
+
+}  // namespace epweave

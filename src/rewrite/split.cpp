@@ -1,0 +1,110 @@
+#include "rewrite/split.h"
+
+#include <algorithm>
+
+#include "contract/codes.h"
+#include "contract/refusal.h"
+#include "syntax/nodes.h"
+#include "text/lines.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+const LogicalLine& def_line(const SourceIndex& index, const FunctionInfo& function) {
+  return index.lines()[function.definition->header_line];
+}
+
+// Without the decorators.
+Span own_lines(const SourceIndex& index, const FunctionInfo& function) {
+  return {def_line(index, function).whole.begin, function.definition->span.end};
+}
+
+std::size_t blank_lines_between(const FunctionInfo& function) {
+  return function.definition->parent == nullptr ? 2 : 1;
+}
+
+// Drops the whole lines that the edit would write back unchanged at its start.
+Edit trimmed(std::string_view source, Edit edit) {
+  std::size_t same = 0;
+  const std::string_view old = edit.span.of(source);
+  while (same < old.size()) {
+    const std::size_t next = next_line(old, same);
+    if (line_end(old, same) == old.size() || next_line(edit.text, same) != next ||
+        old.substr(same, next - same) != std::string_view(edit.text).substr(same, next - same)) {
+      break;
+    }
+    same = next;
+  }
+  return {{edit.span.begin + same, edit.span.end}, edit.text.substr(same)};
+}
+
+}  // namespace
+
+Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper* fresh) {
+  if (!split.marker) return Freshness::kEdited;
+  const FunctionForm form = form_of(index, *split.wrapper);
+  if (fresh != nullptr && form == fresh->form) return Freshness::kCurrent;
+  const bool head_intact = fingerprint(form.head) == split.marker->head ||
+                           form.head == form_of(index, *split.original).head;
+  const bool body_intact = fingerprint(form.body) == split.marker->body ||
+                           (fresh != nullptr && form.body == fresh->form.body);
+  return head_intact && body_intact ? Freshness::kStale : Freshness::kEdited;
+}
+
+Edit split_function(const SourceIndex& index, const FunctionInfo& function, const Wrapper& wrapper,
+                    std::string_view new_name) {
+  const std::string_view source = index.source();
+  const Span line = def_line(index, function).whole;
+  const Span name = function.definition->name_span;
+  std::string text = wrapper.text;
+  for (std::size_t i = 0; i < blank_lines_between(function); ++i) {
+    text += newline_near(source, def_line(index, function).code.end);
+  }
+  text += concat(Span{line.begin, name.begin}.of(source), new_name,
+                 Span{name.end, line.end}.of(source));
+  return trimmed(source, {line, text});
+}
+
+Edit replace_wrapper(const SourceIndex& index, const Split& split, const Wrapper& wrapper) {
+  return trimmed(index.source(), {own_lines(index, *split.wrapper), wrapper.text});
+}
+
+void unsplit(const SourceIndex& index, const Split& split, std::vector<Edit>& edits) {
+  const std::string_view source = index.source();
+  const Definition& wrapper = *split.wrapper->definition;
+  const Definition& original = *split.original->definition;
+  Span removed = own_lines(index, *split.wrapper);
+  for (std::size_t i = 0; i < blank_lines_between(*split.wrapper); ++i) {
+    if (is_blank_line(source, removed.end)) removed.end = next_line(source, removed.end);
+  }
+  const bool adjacent = index.line_at(original.span.begin) == wrapper.end_line;
+  if (!adjacent) {  // The two were moved apart, so the decorators must go to the original.
+    const Span decorators{wrapper.span.begin, removed.begin};
+    edits.push_back(
+        {{original.span.begin, original.span.begin}, std::string(decorators.of(source))});
+    removed.begin = wrapper.span.begin;
+  }
+  edits.push_back({removed, ""});
+  edits.push_back({original.name_span, std::string(wrapper.name)});
+}
+
+void check_unreferenced(const SourceIndex& index, const Split& split, Span scope,
+                        const std::vector<Span>& ignored) {
+  const Definition& original = *split.original->definition;
+  const std::string_view masked = index.masked().substr(0, scope.end);
+  const std::string_view name = original.name_span.of(masked);
+  for (std::size_t at = masked.find(name, scope.begin); at != std::string_view::npos;
+       at = masked.find(name, at + 1)) {
+    const Span word{at, at + name.size()};
+    const bool whole = (at == 0 || !is_word_byte(masked[at - 1])) &&
+                       (word.end == masked.size() || !is_word_byte(masked[word.end]));
+    if (whole && word != original.name_span && !split.wrapper->definition->span.contains(word) &&
+        std::ranges::none_of(ignored, [&](Span span) { return span.contains(word); })) {
+      throw Refusal(codes::kStillReferenced, at,
+                    concat('`', original.name, "` is used here, and would get its old name back"));
+    }
+  }
+}
+
+}  // namespace epweave

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rewrite/wrapper.h"
+#include "text/edit.h"
+
+namespace epweave {
+
+// A function that has been split: the wrapper under the public name, and the renamed original.
+struct Split {
+  const FunctionInfo* wrapper = nullptr;
+  const FunctionInfo* original = nullptr;
+  std::optional<Marker> marker;
+};
+
+enum class Freshness : std::uint8_t { kCurrent, kStale, kEdited };
+
+// `fresh` is null when no wrapper can or should be generated now.
+Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper* fresh);
+
+// Puts the wrapper between the function's decorators and its `def`, and renames the function. Only
+// lines are added, unless the body stands on the `def` line.
+Edit split_function(const SourceIndex& index, const FunctionInfo& function, const Wrapper& wrapper,
+                    std::string_view new_name);
+Edit replace_wrapper(const SourceIndex& index, const Split& split, const Wrapper& wrapper);
+// The exact inverse of split_function.
+void unsplit(const SourceIndex& index, const Split& split, std::vector<Edit>& edits);
+
+// Throws Refusal if code in `scope`, other than wrappers and `ignored`, needs the original's name.
+void check_unreferenced(const SourceIndex& index, const Split& split, Span scope,
+                        const std::vector<Span>& ignored);
+
+}  // namespace epweave

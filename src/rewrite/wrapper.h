@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "rewrite/branch.h"
+#include "rewrite/fingerprint.h"
+
+namespace epweave {
+
+struct Wrapper {
+  std::string text;  // Whole lines, from `def` on. The decorators stay where they are, above it.
+  FunctionForm form;
+};
+
+// The parts of a wrapper that differ between a method and a function bound to an instance.
+struct WrapperParts {
+  std::string original;   // The new name of the original.
+  std::string condition;  // self.ep_enable
+  std::string branch;     // Whole lines.
+  std::string fallback;   // self._forward_impl(x)
+};
+
+Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, const Layout& layout,
+                     const WrapperParts& parts);
+
+// The arguments that pass on every parameter but the first `skipped`.
+std::string forwarded_arguments(const FunctionInfo& function, std::size_t skipped);
+
+}  // namespace epweave
