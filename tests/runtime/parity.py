@@ -61,12 +61,16 @@ def local_part(model):
     return part
 
 
-def assert_close(actual, expected, name, tolerance=1e-5):
-    """Allows rounding, relative to the largest element."""
-    scale = expected.abs().max().item() if expected.numel() else 0
-    torch.testing.assert_close(
-        actual, expected, rtol=0, atol=tolerance * scale + 1e-7, msg=lambda text: f"{name}: {text}"
-    )
+def largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def assert_close(actual, expected, name, tolerance=1e-5, scale=None):
+    """Allows rounding, relative to `scale`, which is by default the largest element."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+    error = largest(actual - expected)
+    limit = tolerance * (largest(expected) if scale is None else scale) + 1e-7
+    assert error <= limit, f"{name}: off by {error:.3g}, where {limit:.3g} is allowed"
 
 
 def assert_same_gradients(model, reference, tolerance=1e-5):
@@ -76,10 +80,7 @@ def assert_same_gradients(model, reference, tolerance=1e-5):
         whole = expected[name].grad
         assert (parameter.grad is None) == (whole is None), f"{name}: only one gradient is None"
         if whole is not None:
-            scale = max(whole.abs().max().item(), 1e-30)
-            mine = part(parameter, whole)
-            share = mine.abs().max().item() / scale if mine.numel() else 1
-            assert_close(parameter.grad, mine, name, tolerance / max(share, 1e-3))
+            assert_close(parameter.grad, part(parameter, whole), name, tolerance, largest(whole))
 
 
 def assert_matches_one_process(

@@ -10,6 +10,7 @@ Arguments and results are pickled. After a failure the ranks may be out of step,
 replaced; `restart()` does the same for a test that breaks its group on purpose.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -125,8 +126,11 @@ def _serve(folder, rank, size, pipe):
 
 
 def _launch(folder, preload, *handles):
+    gc.disable()
     for name in ["torch", "torch._dynamo", *filter(None, preload.split(","))]:
         importlib.import_module(name)
+    gc.freeze()  # Or every collection on every rank would walk all that was imported.
+    gc.enable()
     pipes = [Connection(int(handle)) for handle in handles]
     for rank, pipe in enumerate(pipes):
         if os.fork() == 0:

@@ -42,6 +42,8 @@ _FLAT_CHOICES = "(T * k, H)"
 class Routed(Form):
     # Dense weights that the module reads even where the index does not point.
     unmasked: tuple[int | str, ...] = ()
+    # For a module that squeezes a lone choice away: each row gets a second one, of weight zero.
+    padded: bool = False
 
     @classmethod
     def readings(cls, call: Call, experts: int) -> Iterator[Form]:
@@ -50,7 +52,12 @@ class Routed(Form):
                 for index in per_token(key, call[key], call[x]):
                     if len(index.tail) <= 1 and 0 not in index.tail:
                         options = functools.partial(_roles, call, x, index, experts)
-                        yield from (cls(a, x, experts) for a in combinations(call, options))
+                        forms = [cls(a, x, experts) for a in combinations(call, options)]
+                        yield from forms
+                        if index.tail:
+                            yield from (
+                                replace(f, padded=True) for f in forms if f.having(Role.SLOT)
+                            )
 
     @property
     def index(self) -> Argument:
@@ -190,24 +197,32 @@ class Routed(Form):
             choices, known, local = choices[mine], known[mine], local[mine]
 
         call = self.constants()
-        one = (-1, *[1] * len(self.index.tail))
         for argument, sent in zip(self.sent, values, strict=True):
             if argument.role is Role.TOKEN:
                 value = sent if whole else sent.index_select(0, sources)
             else:
-                value = (sent if whole else sent.flatten().index_select(0, mine)).reshape(one)
+                value = sent.flatten() if whole else sent.flatten().index_select(0, mine)
             if argument.role is Role.COLUMN:
                 spread = value.new_zeros(len(value), held)
-                value = spread.scatter(1, local[:, None], value.reshape(-1, 1))
+                value = spread.scatter(1, local[:, None], value[:, None])
+            elif argument.role is Role.SLOT:
+                value = self._as_choices(value, filler=0)
             call[argument.key] = argument.shaped(value)
         renumbered = torch.where(choices < 0, choices, local + choices - known)
-        call[self.index.key] = self.index.shaped(renumbered.to(self.index.dtype).reshape(one))
+        # The last expert is the cheapest filler: identities come last.
+        renumbered = self._as_choices(renumbered.to(self.index.dtype), filler=held - 1)
+        call[self.index.key] = self.index.shaped(renumbered)
 
         result = run(call).reshape(len(local), *self.output.tail)
         if not whole:
             total = result.new_zeros((len(index), *result.shape[1:]), dtype=_summing(result.dtype))
             result = total.index_add_(0, sources, result.to(total.dtype)).to(result.dtype)
         return list(result.split([len(parcel.tensors[0]) for parcel in parcels]))
+
+    def _as_choices(self, values: Tensor, filler: int) -> Tensor:
+        if self.padded:
+            return torch.stack([values, torch.full_like(values, filler)], 1)
+        return values[:, None] if self.index.tail else values
 
     def reply_shape(self, parcel: Parcel, placement: Placement) -> tuple[int, ...]:
         return len(parcel.tensors[0]), *self.output.tail
