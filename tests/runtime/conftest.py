@@ -1,7 +1,20 @@
 """Groups of ranks that last for the whole run. See ranks.py."""
 
+import shutil
+import subprocess
+
 import pytest
 from ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def rewritten_fixtures(repository, binary, tmp_path_factory):
+    """A folder with a rewritten copy of each Python file at the top of fixtures/runtime."""
+    folder = tmp_path_factory.mktemp("rewritten")
+    for path in repository.glob("fixtures/runtime/*.py"):
+        shutil.copy(path, folder)
+    subprocess.run([binary, "rewrite", folder], check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
