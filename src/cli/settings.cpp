@@ -5,6 +5,7 @@
 #include "cli/codes.h"
 #include "cli/failure.h"
 #include "cli/paths.h"
+#include "cli/suggest.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -59,6 +60,20 @@ void reject_header(const SettingsTable& document, std::string_view key, const st
   }
 }
 
+// By text, so that a file which never mentions epweave need not be parsed.
+void reject_misspelled_tool(std::string_view text) {
+  constexpr std::string_view kHeader = "[tool.";
+  for (std::size_t at = line_begin(text, 0); at < text.size(); at = next_line(text, at)) {
+    if (!text.substr(at).starts_with(kHeader)) continue;
+    const std::string_view rest = text.substr(at + kHeader.size());
+    const std::string_view tool = rest.substr(0, rest.find_first_of(".] \t\r\n"));
+    if (tool == "epweave" || !is_slip_for(tool, "epweave")) continue;
+    throw Failure(codes::kBadSettings,
+                  concat("unknown table `tool.", tool, "`; did you mean `tool.epweave`?"),
+                  LineTable(text).locate(at));
+  }
+}
+
 std::optional<SettingsTable> epweave_table(std::string_view file_name, std::string_view text) {
   if (file_name == kOwnSettingsFile) {
     const SettingsTable document = SettingsTable::parse(text);
@@ -67,6 +82,7 @@ std::optional<SettingsTable> epweave_table(std::string_view file_name, std::stri
     }
     return document;
   }
+  reject_misspelled_tool(text);
   // Most of these files are about other tools, and their mistakes are not ours to report.
   if (text.find("epweave") == std::string_view::npos && text.find('\0') == std::string_view::npos) {
     return std::nullopt;

@@ -42,6 +42,10 @@ std::size_t typing_distance(std::string_view typed, std::string_view meant) {
 
 }  // namespace
 
+bool is_slip_for(std::string_view word, std::string_view meant) {
+  return typing_distance(letters_of(word), letters_of(meant)) <= 1;
+}
+
 std::string suggestion(std::string_view word, const std::vector<std::string>& choices) {
   const std::string typed = letters_of(word);
   const std::string* best = nullptr;
