@@ -21,6 +21,4 @@ core_dep = declare_dependency(
 )
 
 subdir('cli')
-if fs.exists('python/epweave/meson.build')
-  subdir('python/epweave')
-endif
+subdir('python/epweave')

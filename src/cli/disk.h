@@ -11,8 +11,6 @@ namespace epweave {
 
 // Everything here that cannot do its job throws Failure.
 
-inline constexpr std::size_t kMaxFileBytes = std::size_t{64} << 20U;
-
 // Reads whole files into one buffer. A result lasts until the next call.
 class FileReader {
  public:
