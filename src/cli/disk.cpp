@@ -25,7 +25,7 @@ FileKind kind_of_mode(mode_t mode) {
 
 Failure oversized() {
   return {codes::kOversizedFile,
-          concat("the file is larger than the limit of ", bounds::kFileBytes >> 20U, " MiB")};
+          concat("the file is larger than the limit of ", limits::kFileBytes >> 20U, " MiB")};
 }
 
 struct CloseFolder {
@@ -44,7 +44,7 @@ std::string_view FileReader::read(const std::string& path) {
   }
   if (!S_ISREG(status.st_mode)) throw Failure(codes::kNotAFile, "this is not a regular file");
   const auto size = static_cast<std::size_t>(status.st_size);
-  if (size > bounds::kFileBytes) throw oversized();
+  if (size > limits::kFileBytes) throw oversized();
   return read_to_end(file.get(), size);
 }
 
@@ -55,13 +55,13 @@ std::string_view FileReader::read_to_end(int descriptor, std::size_t expected_si
   for (std::size_t size = 0;;) {
     if (buffer_.size() <= std::max(size, expected_size)) {
       buffer_.resize(
-          std::min(std::max({expected_size, 2 * size, kSmallestBuffer}), bounds::kFileBytes) + 1);
+          std::min(std::max({expected_size, 2 * size, kSmallestBuffer}), limits::kFileBytes) + 1);
     }
     const ssize_t count = ::read(descriptor, buffer_.data() + size, buffer_.size() - size);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) throw system_failure(codes::kUnreadable, "cannot read the file");
     size += static_cast<std::size_t>(count);
-    if (size > bounds::kFileBytes) throw oversized();
+    if (size > limits::kFileBytes) throw oversized();
     // There was room for more than the expected size, so getting exactly that shows the end.
     if (count == 0 || size == expected_size) return {buffer_.data(), size};
   }
