@@ -72,4 +72,5 @@ subdir('rules')
 subdir('src')
 if get_option('tests')
   subdir('tests/cpp')
+  subdir('tests/fuzz')
 endif

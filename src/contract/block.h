@@ -60,7 +60,7 @@ struct MethodContract {
   std::vector<Region> regions;
   // Expert sets whose exchange this method must enter on every path, in the order it does so.
   std::vector<std::string> joined_sets;
-  // Statements of the block's own dormant expert parallelism, which must not run under ours.
+  // The first statement of each branch that does EP of the block's own, which must stay dormant.
   std::vector<Span> own_exchanges;
 };
 

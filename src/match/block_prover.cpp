@@ -202,10 +202,7 @@ class BlockProver {
         throw Refusal(codes::kOwnParallelism, call->span.begin,
                       concat(quoted(callee), " already moves tokens between ranks"));
       }
-      // One check is enough for a whole branch.
-      if (dormant.empty() || !statement.parent->span.contains(dormant.back())) {
-        dormant.push_back(statement.span);
-      }
+      dormant.push_back(statement.parent->children.front()->span);
     }
     return dormant;
   }

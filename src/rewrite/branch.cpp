@@ -13,9 +13,6 @@
 namespace epweave {
 namespace {
 
-constexpr std::size_t kNarrowest = 88;  // black's and ruff's default.
-constexpr std::size_t kWidest = 120;
-
 std::string tuple_text(const std::vector<std::string>& items) {
   return concat('(', join(items, ", "), items.size() == 1 ? ",)" : ")");
 }
@@ -50,7 +47,6 @@ class Names {
 // The generated spelling of one member call.
 struct CallText {
   std::string calls;   // The variable that collects the calls.
-  std::string output;  // The variable that receives the expert's result.
   std::string packed;  // What is kept, or empty.
   std::string target;  // What it is unpacked into.
 };
@@ -62,8 +58,10 @@ class BranchPrinter : public StatementPrinter {
       : StatementPrinter(index, layout.unit, layout.newline),
         method_(method),
         contract_(contract),
-        width_(layout.width),
-        names_(*method.node) {
+        layout_(layout),
+        names_(*method.node),
+        output_name_(names_.fresh("expert_output")),
+        unused_name_(names_.fresh("_")) {
     for (const std::string& set : contract.joined_sets) {
       const bool only = contract.joined_sets.size() == 1 || set.empty();
       calls_[set] =
@@ -115,7 +113,9 @@ class BranchPrinter : public StatementPrinter {
       // Including the argument's first byte keeps its line from counting as blank.
       std::string text = reindented({opening.begin, opening.end + 1}, indent);
       text.pop_back();
-      return concat(text, set, ", ");
+      const std::size_t last_line = line_begin(text, text.size());
+      if (last_line == 0) return concat(text, set, ", ");
+      return concat(text, set, ',', newline_near(text, last_line), text.substr(last_line));
     });
   }
 
@@ -126,7 +126,7 @@ class BranchPrinter : public StatementPrinter {
   void prepare(const Region& region, const SplitComprehension& site) {
     substitute({site.element.begin, site.clauses.end},
                [this, &site, text = spell(region, site.call)](const std::string& indent) {
-                 return concat(render(site.element, indent), " for ", text.output, ", ",
+                 return concat(render(site.element, indent), " for ", output_name_, ", ",
                                text.target, " in ", text.calls, ".map((",
                                render(site.call.expert, indent), ", ",
                                render(site.call.rows, indent), ", ",
@@ -136,8 +136,8 @@ class BranchPrinter : public StatementPrinter {
   }
 
   CallText spell(const Region& region, const MemberCall& call) {
-    CallText text{calls_.at(region.experts), names_.fresh("expert_output"), {}, {}};
-    substitute_text(call.call, text.output);
+    CallText text{calls_.at(region.experts), {}, {}};
+    substitute_text(call.call, output_name_);
     std::vector<std::string> packed;
     std::vector<std::string> unpacked;
     for (const KeptValue& value : call.keep) {
@@ -147,7 +147,7 @@ class BranchPrinter : public StatementPrinter {
       for (const Span use : value.renamed) substitute_text(use, unpacked.back());
     }
     if (!packed.empty()) text.packed = value_or_tuple(packed);
-    text.target = packed.empty() ? names_.fresh("_") : value_or_tuple(unpacked);
+    text.target = packed.empty() ? unused_name_ : value_or_tuple(unpacked);
     return text;
   }
 
@@ -155,8 +155,8 @@ class BranchPrinter : public StatementPrinter {
     if (std::ranges::find(contract_.own_exchanges, statement.span) !=
         contract_.own_exchanges.end()) {
       call_line(indent, "raise RuntimeError",
-                concat("f\"{type(", method_.receiver,
-                       ").__name__}: turn off its own expert parallelism to use epweave's\""),
+                {concat("f\"{type(", method_.receiver,
+                        ").__name__}: turn off its own EP to use epweave's\"")},
                 {});
     }
     for (const auto& [site, text] : loops_) {
@@ -201,25 +201,18 @@ class BranchPrinter : public StatementPrinter {
     return direct ? &assignment.get("left") : nullptr;
   }
 
-  void call_line(const std::string& indent, const std::string& head, const std::string& arguments,
-                 const std::string& comment) {
-    const std::string whole = concat(head, '(', arguments, ')');
-    if (indent.size() + whole.size() <= width_) {
-      line(indent, whole + comment);
-      return;
-    }
-    line(indent, head + '(');
-    line(indent + unit(), arguments);
-    line(indent, ')' + comment);
+  void call_line(const std::string& indent, const std::string& head,
+                 const std::vector<std::string>& arguments, const std::string& comment) {
+    line(indent, layout_.call(indent, head, arguments) + comment);
   }
 
   void print_add(const Node& statement, const SplitLoop& site, const CallText& text,
                  const std::string& indent) {
     comments_above(statement, indent);
     const bool direct = direct_target(statement, site) != nullptr;
-    call_line(indent, text.calls + ".add",
-              concat(render(site.call.expert, indent), ", ", render(site.call.rows, indent),
-                     text.packed.empty() ? "" : ", keep=", text.packed),
+    std::vector arguments{render(site.call.expert, indent), render(site.call.rows, indent)};
+    if (!text.packed.empty()) arguments.push_back("keep=" + text.packed);
+    call_line(indent, text.calls + ".add", arguments,
               direct ? comment_after(statement.span.end) : "");
   }
 
@@ -227,10 +220,10 @@ class BranchPrinter : public StatementPrinter {
                     const std::string& indent) {
     comments_above(loop, indent);
     if (!site.guarded_writes.empty()) {
-      call_line(indent, text.calls + ".guard",
-                concat("reads=", tuple_text(site.guarded_reads),
-                       ", writes=", tuple_text(site.guarded_writes)),
-                {});
+      call_line(
+          indent, text.calls + ".guard",
+          {"reads=" + tuple_text(site.guarded_reads), "writes=" + tuple_text(site.guarded_writes)},
+          {});
     }
     copy_without_comments_above(loop, indent);
 
@@ -238,7 +231,7 @@ class BranchPrinter : public StatementPrinter {
       return node.is("expression_statement") && node.span == site.second_half.front();
     });
     const Node* direct = direct_target(first, site);
-    line(indent, concat("for ", direct != nullptr ? direct->text : text.output, ", ", text.target,
+    line(indent, concat("for ", direct != nullptr ? direct->text : output_name_, ", ", text.target,
                         " in ", text.calls, ".exchange():"));
     if (direct == nullptr) copy_without_comments_above(first, indent + unit());
     for (const Node* statement : first.parent->children) {
@@ -251,40 +244,15 @@ class BranchPrinter : public StatementPrinter {
 
   const FunctionInfo& method_;
   const MethodContract& contract_;
-  std::size_t width_;
+  const Layout& layout_;
   Names names_;
+  std::string output_name_;
+  std::string unused_name_;
   std::map<std::string, std::string> calls_;
   std::vector<std::pair<const SplitLoop*, CallText>> loops_;
 };
 
 }  // namespace
-
-Layout layout_of(const SourceIndex& index, const FunctionInfo& function) {
-  const Definition& definition = *function.definition;
-  const auto indent_of = [&](std::size_t line) { return index.indent_of(index.lines()[line]); };
-  const auto step = [](std::string_view outer, std::string_view inner) {
-    return std::string(inner.starts_with(outer) && inner != outer ? inner.substr(outer.size())
-                                                                  : "    ");
-  };
-  const std::string_view own = indent_of(definition.header_line);
-  Layout layout;
-  if (definition.end_line > definition.header_line + 1) {
-    layout.body_indent = indent_of(definition.header_line + 1);
-    layout.unit = step(own, layout.body_indent);
-  } else {
-    layout.unit =
-        step(definition.parent == nullptr ? own : indent_of(definition.parent->header_line), own);
-    layout.body_indent = concat(own, layout.unit);
-  }
-  const std::string_view source = index.source();
-  layout.newline = newline_near(source, index.lines()[definition.header_line].code.end);
-  layout.width = kNarrowest;
-  for (std::size_t at = definition.span.begin; at < definition.span.end;
-       at = next_line(source, at)) {
-    layout.width = std::clamp(line_end(source, at) - at, layout.width, kWidest);
-  }
-  return layout;
-}
 
 std::string print_branch(const SourceIndex& index, const FunctionInfo& method,
                          const MethodContract& contract, const Layout& layout) {

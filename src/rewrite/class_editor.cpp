@@ -4,6 +4,7 @@
 
 #include "contract/codes.h"
 #include "contract/refusal.h"
+#include "rewrite/branch.h"
 #include "rewrite/source_format.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
@@ -15,6 +16,13 @@ std::string plain_name_for(std::string_view method) {
   const std::size_t begin = std::min(method.find_first_not_of('_'), method.size());
   const std::size_t end = std::max(begin, method.find_last_not_of('_') + 1);
   return concat('_', method.substr(begin, end - begin), "_impl");
+}
+
+std::string own_name_for(std::string_view method, std::string_view class_name) {
+  std::string name = plain_name_for(method) + '_';
+  for (const char byte : class_name)
+    name += byte >= 'A' && byte <= 'Z' ? static_cast<char>(byte | ' ') : byte;
+  return name;
 }
 
 bool mentions(const Node& root, std::string_view name) {
@@ -77,10 +85,10 @@ void ClassEditor::find_splits() {
   // The header still tells of a wrapper whose marker, or whole self, was deleted.
   for (const auto& entry : header_.entries(format::kRegionsAttribute)) {
     if (entry.empty() || split_of(entry.front()) != nullptr) continue;
-    const std::string plain = plain_name_for(entry.front());
     const FunctionInfo* wrapper = info_.method(entry.front());
-    const FunctionInfo* original = info_.method(concat(plain, '_', info_.definition->name));
-    if (original == nullptr) original = info_.method(plain);
+    const FunctionInfo* original =
+        info_.method(own_name_for(entry.front(), info_.definition->name));
+    if (original == nullptr) original = info_.method(plain_name_for(entry.front()));
     if (original == nullptr ||
         std::ranges::find(splits_, original, &Split::original) != splits_.end())
       continue;
@@ -142,7 +150,7 @@ std::string ClassEditor::name_for_original(const FunctionInfo& method) const {
     return other.name < method.name && plain_name_for(other.name) == name;
   });
   if (!shared && !can_collide(method.name, name)) return name;
-  name += concat('_', info_.definition->name);
+  name = own_name_for(method.name, info_.definition->name);
   if (shared) name += concat('_', method.definition->header_line - info_.definition->header_line);
   while (mentions(*info_.node, name)) name += '_';
   return name;
@@ -160,8 +168,8 @@ Wrapper ClassEditor::wrapper_for(const FunctionInfo& method, const MethodContrac
                       {.original = original,
                        .condition = concat(method.receiver, '.', format::kToggle),
                        .branch = print_branch(index_, method, contract, layout),
-                       .fallback = concat(method.receiver, '.', original, '(',
-                                          forwarded_arguments(method, 1), ')')});
+                       .fallback = concat(method.receiver, '.', original),
+                       .arguments = forwarded_arguments(method, 1)});
 }
 
 void ClassEditor::check_names_are_free() const {
@@ -189,7 +197,6 @@ ClassChange ClassEditor::apply(const BlockContract& block) const {
   ClassChange change;
   change.hand_edit = header_.edited();
   header_.write(block, change.edits);
-  if (change.edits.empty()) change.hand_edit = nullptr;
   for (const MethodContract& contract : block.methods) {
     const FunctionInfo& method = method_for(contract);
     const std::string name = name_for_original(method);

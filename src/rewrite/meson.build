@@ -3,6 +3,7 @@ library_sources += files(
   'class_editor.cpp',
   'class_header.cpp',
   'fingerprint.cpp',
+  'layout.cpp',
   'split.cpp',
   'statement_printer.cpp',
   'wrapper.cpp',

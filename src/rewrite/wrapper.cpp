@@ -45,8 +45,9 @@ Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, con
   StatementPrinter docstring(index, layout.unit, layout.newline);
   if (function.docstring != nullptr) docstring.copy(*function.docstring, indent);
   const std::string head = signature(index, function, layout) + docstring.output();
-  const std::string body = concat(indent, "if ", parts.condition, ':', layout.newline, parts.branch,
-                                  indent, "return ", parts.fallback, layout.newline);
+  const std::string body =
+      concat(indent, "if ", parts.condition, ':', layout.newline, parts.branch, indent,
+             layout.call(indent, "return " + parts.fallback, parts.arguments), layout.newline);
   Wrapper wrapper;
   wrapper.form = parse_wrapper(index, function, head + body);
   wrapper.text =
@@ -54,7 +55,7 @@ Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, con
   return wrapper;
 }
 
-std::string forwarded_arguments(const FunctionInfo& function, std::size_t skipped) {
+std::vector<std::string> forwarded_arguments(const FunctionInfo& function, std::size_t skipped) {
   std::vector<std::string> arguments;
   for (std::size_t i = skipped; i < function.parameters.size(); ++i) {
     const std::string_view name = function.parameters[i].name->text;
@@ -73,7 +74,7 @@ std::string forwarded_arguments(const FunctionInfo& function, std::size_t skippe
         break;
     }
   }
-  return join(arguments, ", ");
+  return arguments;
 }
 
 }  // namespace epweave

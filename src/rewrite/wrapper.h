@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "rewrite/branch.h"
 #include "rewrite/fingerprint.h"
+#include "rewrite/layout.h"
 
 namespace epweave {
 
@@ -18,13 +18,14 @@ struct WrapperParts {
   std::string original;   // The new name of the original.
   std::string condition;  // self.ep_enable
   std::string branch;     // Whole lines.
-  std::string fallback;   // self._forward_impl(x)
+  std::string fallback;   // self._forward_impl
+  std::vector<std::string> arguments;
 };
 
 Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, const Layout& layout,
                      const WrapperParts& parts);
 
 // The arguments that pass on every parameter but the first `skipped`.
-std::string forwarded_arguments(const FunctionInfo& function, std::size_t skipped);
+std::vector<std::string> forwarded_arguments(const FunctionInfo& function, std::size_t skipped);
 
 }  // namespace epweave

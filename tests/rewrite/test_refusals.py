@@ -1,0 +1,135 @@
+"""What cannot be done safely is refused, at the right place and with the right code."""
+
+import re
+import resource
+import subprocess
+
+import pytest
+
+
+def test_each_unsafe_block_is_refused_where_it_goes_wrong(project, repository):
+    source = (repository / "fixtures/refused/unsafe_blocks.py").read_text()
+    project.write(source)
+    expected = [
+        (number, match[1])
+        for number, line in enumerate(source.splitlines(), 1)
+        if (match := re.search(r"# (EP\d+)$", line))
+    ]
+    findings = project.explain()["findings"]
+    assert [(finding["line"], finding["code"]) for finding in findings] == expected
+    assert all(finding["class"] and finding["cause"] and finding["remedy"] for finding in findings)
+    project.ok("rewrite")
+    assert project.read() == source
+    project.fails("EP202", "rewrite", "--strict")
+
+
+def test_a_refusal_does_not_stop_the_other_blocks(project, blocks):
+    unsafe = "class Unsafe:\n    def forward(self, x):\n        return self.experts[0](x)\n"
+    project.write(blocks["guarded_loop.py"] + unsafe)
+    project.ok("rewrite")
+    assert project.states() == ["current", "refused"]
+
+
+def test_other_code_is_passed_over_in_silence(project, repository):
+    project.write((repository / "fixtures/not_moe.py").read_text())
+    assert project.ok("rewrite", "--strict", "--check", "--quiet").stderr == b""
+
+
+def test_every_code_is_documented(repository):
+    def codes(*patterns):
+        files = [path for pattern in patterns for path in repository.glob(pattern)]
+        return {code for path in files for code in re.findall(r"\bEP\d{3}\b", path.read_text())}
+
+    assert codes("src/**/*.h", "src/**/*.cpp") == codes("docs/codes.md")
+
+
+BROKEN = {
+    "dedent to no level": ("        return out", "       return out", "EP102"),
+    "stray indent": ("        out = torch", "          out = torch", "EP102"),
+    "missing body": ("                continue\n", "", "EP102"),
+    "tab against spaces": ("        return out", "\treturn out", "EP102"),
+    "conflict": (
+        "        return out",
+        "<<<<<<< HEAD\n        return out\n=======\n>>>>>>> b",
+        "EP103",
+    ),
+    "conflict in brackets": ("topk(TOP)", "topk(\n<<<<<<< HEAD\nTOP)", "EP103"),
+    "missing colon": ("def mlp(out=WIDTH):", "def mlp(out=WIDTH)", "EP101"),
+    "double operator outside the block": ("TOP = 8", "TOP = = 8", "EP101"),
+    "python 2": ("import torch\n", "print 'hello'\n", "EP101"),
+    "stray bracket": ("zeros_like(x)", "zeros_like(x))", "EP101"),
+    "open string": ("zeros_like(x)", "zeros_like('x)", "EP101"),
+    "bad statement in the block": ("for i in range", "for in range", "EP101"),
+    "cut in a bracket": ("None]\n        return out\n", "", "EP105"),
+    "cut in a string": ("        return out\n", '        """Returns', "EP105"),
+    "cut after a colon": ("        return out\n", "        if x:\n", "EP105"),
+    "NUL": ("import torch\n", "import torch\0\n", "EP104"),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_broken_python_is_a_located_error(project, blocks, fault):
+    old, new, code = BROKEN[fault]
+    source = blocks["guarded_loop.py"].replace(old, new)
+    with pytest.raises((SyntaxError, ValueError)) as raised:
+        compile(source, "model.py", "exec")
+    project.write(source)
+    line = int(re.search(r"model\.py:(\d+):\d+: error", project.fails(code, "rewrite"))[1])
+    assert abs(line - (getattr(raised.value, "lineno", None) or line)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [
+        ("utf-16", "UTF-16"),
+        ("utf-16-be", "UTF-16"),
+        ("utf-32", "UTF-32"),
+        ("latin-1", "not valid UTF-8"),
+    ],
+)
+def test_a_file_python_cannot_decode(project, blocks, encoding, cause):
+    project.write(("# größe\n" + blocks["guarded_loop.py"]).encode(encoding))
+    assert cause in project.fails("EP104", "rewrite")
+
+
+def in_forward(statements):
+    body = "".join(f"        {line}\n" for line in statements)
+    return f"class Block:\n    def forward(self, x):\n{body}        return self.experts(x, x, x)\n"
+
+
+TOO_LARGE = {
+    "class": lambda: in_forward(["x = [" + "1," * 5_000_000 + "]"]),
+    "statement": lambda: in_forward(["x = [" + "1," * 40_000 + "]"]),
+    "classes together": lambda: in_forward(["print(1)"] * 20_000) * 20,
+    "blocks": lambda: in_forward(
+        [" " * depth + "if x:" for depth in range(600)] + [" " * 600 + "'s'"]
+    ),
+    "brackets": lambda: in_forward(["x = " + "(" * 100_000 + ")" * 100_000]),
+    "f-strings": lambda: in_forward(["x = " + 'f"{' * 100_000]),
+    "operators": lambda: in_forward(["x = x" + "+x" * 30_000]),
+    "indent": lambda: in_forward(["if x:", " " * 300 + "pass"]),
+    "assignments": lambda: in_forward(["x = x.t()"] * 5000),
+}
+
+
+def run_capped(project, *arguments):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+
+    command = [project.binary, *arguments]
+    return subprocess.run(
+        command, cwd=project.folder, capture_output=True, preexec_fn=cap, timeout=60, check=False
+    )
+
+
+@pytest.mark.parametrize("what", TOO_LARGE)
+def test_past_a_limit_is_refused_within_2_gb(project, what):
+    project.write(TOO_LARGE[what]())
+    result = run_capped(project, "rewrite", "--strict")
+    assert (result.returncode, b"EP106" in result.stderr) == (2, True), result.stderr[:500]
+
+
+def test_size_outside_the_block_does_not_matter(project):
+    project.write(f"DATA = [{'1,' * 5_000_000}]\n" + in_forward(["# a comment"] * 8000))
+    assert run_capped(project, "rewrite").returncode == 0
+    assert project.states() == ["current"]
