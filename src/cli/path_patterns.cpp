@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "cli/paths.h"
 #include "text/lines.h"
@@ -79,11 +80,11 @@ void PathPatterns::add_lines(std::string_view text) {
 std::optional<bool> PathPatterns::verdict(std::string_view path, bool is_folder) const {
   const std::string_view name = file_name_of(path);
   std::vector<std::string> names;
-  for (auto pattern = patterns_.rbegin(); pattern != patterns_.rend(); ++pattern) {
-    if (pattern->folders_only && !is_folder) continue;
-    if (!name.ends_with(pattern->suffix) || !name.starts_with(pattern->prefix)) continue;
+  for (const Pattern& pattern : std::views::reverse(patterns_)) {
+    if (pattern.folders_only && !is_folder) continue;
+    if (!name.ends_with(pattern.suffix) || !name.starts_with(pattern.prefix)) continue;
     if (names.empty()) names = split_path(path);
-    if (segments_match(pattern->segments, names)) return !pattern->negated;
+    if (segments_match(pattern.segments, names)) return !pattern.negated;
   }
   return std::nullopt;
 }

@@ -101,7 +101,8 @@ auto version_of(const struct stat& status) {
 
 void require_replaceable(const std::string& path, const struct stat& status) {
   // A rename needs no permission on the file, and root needs none at all, so ask explicitly.
-  if ((status.st_mode & (S_IWUSR | S_IWGRP | S_IWOTH)) == 0) {
+  constexpr mode_t kAnyoneMayWrite = 0222;
+  if ((status.st_mode & kAnyoneMayWrite) == 0) {
     throw Failure(codes::kReadOnly, "the file is read-only");
   }
   if (::access(path.c_str(), W_OK) != 0) {

@@ -76,7 +76,7 @@ void reject_misspelled_tool(std::string_view text) {
 
 std::optional<SettingsTable> epweave_table(std::string_view file_name, std::string_view text) {
   if (file_name == kOwnSettingsFile) {
-    const SettingsTable document = SettingsTable::parse(text);
+    SettingsTable document = SettingsTable::parse(text);
     for (const std::string_view key : {"tool", "epweave"}) {
       reject_header(document, key, "epweave.toml takes its keys at the top, under no header");
     }
