@@ -7,6 +7,7 @@ subdir('contract')
 subdir('syntax')
 subdir('match')
 subdir('rewrite')
+subdir('plan')
 
 library_deps = [tree_sitter_dep, re2_dep, toml_dep, threads_dep]
 core_dep = declare_dependency(

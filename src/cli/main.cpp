@@ -4,6 +4,7 @@
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/excerpt.h"
+#include "cli/plan_file.h"
 #include "text/strings.h"
 
 int main(int argc, char** argv) {
@@ -16,6 +17,9 @@ int main(int argc, char** argv) {
                                            {argv + 1, argv + argc});
     if (!flush_standard_output()) throw std::runtime_error("cannot write to standard output");
     return exit_code;
+  } catch (const PlanError& error) {
+    print_message(error.path(), error.finding());
+    return kExitError;
   } catch (const std::exception& error) {
     const Console console(stderr);
     console.write(concat("epweave: ", console.tinted(Tint::kRed, "error"), ": ",

@@ -18,6 +18,7 @@ cli_sources = files(
   'path_patterns.cpp',
   'paths.cpp',
   'pipeline.cpp',
+  'plan_file.cpp',
   'printer.cpp',
   'process.cpp',
   'project.cpp',

@@ -1,0 +1,1 @@
+library_sources += files('json.cpp', 'json_text.cpp', 'plan.cpp')

@@ -1,0 +1,138 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <set>
+
+#include "plan/codes.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+constexpr std::string_view kKind = "epweave-plan";
+constexpr std::int64_t kFormat = 1;
+
+ParallelDims read_dims(const JsonField& field) {
+  const auto size = [&](std::string_view key) { return field[key].integer(1, kMostRanks); };
+  const ParallelDims dims{.dp = size("dp_size"),
+                          .tp = size("tp_size"),
+                          .cp = size("cp_size"),
+                          .pp = size("pp_size"),
+                          .ep = size("ep_size"),
+                          .sequence_parallel = field["sequence_parallel"].boolean(),
+                          .loss_parallel = field["loss_parallel"].boolean()};
+  if (dims.stage_size() > kMostRanks / dims.pp) {
+    field.reject(concat("describes more than ", kMostRanks, " ranks"));
+  }
+  if (dims.stage_size() % dims.ep != 0) {
+    field["ep_size"].reject(concat("must divide dp x cp x tp, which is ", dims.stage_size()));
+  }
+  return dims;
+}
+
+ExpertsByRank read_experts(const JsonField& field, std::int64_t ep) {
+  ExpertsByRank ranks;
+  std::vector<std::int64_t> all;
+  for (const JsonField& rank : field.items()) {
+    ranks.emplace_back();
+    for (const JsonField& expert : rank.items()) ranks.back().push_back(expert.integer());
+    if (!std::ranges::is_sorted(ranks.back())) rank.reject("must be ascending");
+    all.insert(all.end(), ranks.back().begin(), ranks.back().end());
+  }
+  if (std::ssize(ranks) != ep) {
+    field.reject(concat("lists ", ranks.size(), " ranks, but ep_size is ", ep));
+  }
+  std::ranges::sort(all);
+  for (std::int64_t expected = 0; const std::int64_t expert : all) {
+    if (expert < expected) field.reject(concat("holds expert ", expert, " twice"));
+    if (expert > expected) field.reject(concat("lacks expert ", expected));
+    ++expected;
+  }
+  return ranks;
+}
+
+PlannedBoundary read_boundary(const JsonField& field, std::int64_t ep) {
+  PlannedBoundary boundary;
+  boundary.fqn = field["fqn"].string();
+  boundary.class_name = field["class"].string();
+  boundary.source_classes = field.has("source_classes") ? field["source_classes"].strings()
+                                                        : std::vector{boundary.class_name};
+  const auto form = region_kind_named(field["form"].string());
+  if (!form) field["form"].reject("must be routed, sorted, dense, loop, region or generic");
+  boundary.form = *form;
+  boundary.experts = field["experts"].strings();
+  boundary.experts_by_rank = read_experts(field["experts_by_rank"], ep);
+  if (field.has("placements")) {
+    for (const auto& [role, axes] : field["placements"].members()) {
+      if (!field["placements"].has(role)) continue;
+      auto& read = boundary.placements[role];
+      for (const auto& [axis, placement] : axes.members()) read[axis] = placement.string();
+    }
+  }
+  boundary.skip_source_lowering =
+      !field.has("skip_source_lowering") || field["skip_source_lowering"].boolean();
+  return boundary;
+}
+
+Json boundary_json(const PlannedBoundary& boundary) {
+  Json::Members placements;
+  for (const auto& [role, axes] : boundary.placements) {
+    placements.emplace_back(role, Json::Members(axes.begin(), axes.end()));
+  }
+  return Json::Members{{"fqn", boundary.fqn},
+                       {"class", boundary.class_name},
+                       {"source_classes", boundary.source_classes},
+                       {"form", name_of(boundary.form)},
+                       {"experts", boundary.experts},
+                       {"experts_by_rank", boundary.experts_by_rank},
+                       {"placements", std::move(placements)},
+                       {"skip_source_lowering", boundary.skip_source_lowering}};
+}
+
+}  // namespace
+
+Plan parse_plan(std::string_view text) {
+  const Json document = Json::parse(text, codes::kBadPlan);
+  const JsonField root(document, codes::kBadPlan);
+  root.expect_format(kKind, kFormat);
+  Plan plan;
+  const JsonField model = root["model"];
+  plan.experts = model["experts"].integer(0, kMostExperts);
+  if (model.has("top_k")) plan.top_k = model["top_k"].integer(1);
+  if (model.has("hidden_size")) plan.hidden_size = model["hidden_size"].integer(1);
+  plan.dims = read_dims(root["parallel_dims"]);
+  std::set<std::string> names;
+  for (const JsonField& field : root["boundaries"].items()) {
+    plan.boundaries.push_back(read_boundary(field, plan.dims.ep));
+    if (!names.insert(plan.boundaries.back().fqn).second) field["fqn"].reject("is listed twice");
+  }
+  const JsonField parameters = root["parameters"];
+  plan.expert_parameters = parameters["expert"].integer();
+  plan.total_parameters = parameters["total"].integer();
+  plan.exact = !parameters.has("exact") || parameters["exact"].boolean();
+  return plan;
+}
+
+Json::Members plan_document(const Plan& plan) {
+  const auto if_known = [](std::int64_t value) { return value > 0 ? Json(value) : Json(); };
+  Json::Array boundaries;
+  for (const auto& boundary : plan.boundaries) boundaries.push_back(boundary_json(boundary));
+  return {{"format", kFormat},
+          {"kind", kKind},
+          {"model", Json::Members{{"experts", plan.experts},
+                                  {"top_k", if_known(plan.top_k)},
+                                  {"hidden_size", if_known(plan.hidden_size)}}},
+          {"parallel_dims", Json::Members{{"dp_size", plan.dims.dp},
+                                          {"tp_size", plan.dims.tp},
+                                          {"cp_size", plan.dims.cp},
+                                          {"pp_size", plan.dims.pp},
+                                          {"ep_size", plan.dims.ep},
+                                          {"sequence_parallel", plan.dims.sequence_parallel},
+                                          {"loss_parallel", plan.dims.loss_parallel}}},
+          {"boundaries", std::move(boundaries)},
+          {"parameters", Json::Members{{"expert", plan.expert_parameters},
+                                       {"total", plan.total_parameters},
+                                       {"exact", plan.exact}}}};
+}
+
+}  // namespace epweave
