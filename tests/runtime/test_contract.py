@@ -121,7 +121,7 @@ def _unseeded(case):
     reference, model = build(case), build(case)
     if dist.get_rank():
         for parameter in model.parameters():
-            nn.init.normal_(parameter)
+            parameter.data = parameter.data.flip(0)
     assert_same_state(epweave.parallelize(model), reference)
     torch.testing.assert_close(
         different_batches(model, dist.get_rank()), different_batches(reference, dist.get_rank())
@@ -145,6 +145,58 @@ def _hooks(case):
 @pytest.mark.parametrize("case", ["Plain", "Loop"])
 def test_hooks_on_experts_see_each_real_row_once(two_ranks, case):
     assert sum(two_ranks.run(_hooks, case)) == (2 * 3 + 2 * 4) * 2
+
+
+class _Recording(nn.Linear):
+    def forward(self, x):
+        if isinstance(self.weight, nn.Parameter):  # And so not a probe's copy.
+            _calls.append(len(x))
+        return super().forward(x)
+
+
+class _Centring(_Recording):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+class _Counting(_Recording):
+    seen = 0
+
+    def forward(self, x):
+        self.seen += 1
+        return super().forward(x)
+
+
+_calls = []
+
+
+def _calls_made(cls):
+    def run(model, rank):
+        _calls.clear()
+        return model(tokens(rank, 5, 12))
+
+    torch.manual_seed(0)
+    assert_matches_one_process(loops.Loop(2, lambda: cls(12, 12)), run)
+    return _calls
+
+
+@pytest.mark.parametrize(
+    ("cls", "rows"), [(_Recording, [10]), (_Centring, [5, 5]), (_Counting, [5, 5])]
+)
+def test_rows_are_joined_only_for_an_expert_that_cannot_tell(two_ranks, cls, rows):
+    assert two_ranks.run(_calls_made, cls) == [rows, rows]
+
+
+def _layers_that_differ():
+    model = nn.ModuleList(stacked.Block(stacked.ListOfGains()) for _ in range(2))
+    model[0].experts.gains = [1.0] * 6
+    epweave.parallelize(model)[0](tokens(0, 2, 3, 12))
+    with pytest.raises(epweave.ExpertParallelError, match="cannot be split"):
+        model[1](tokens(0, 2, 3, 12))
+
+
+def test_one_layers_probe_does_not_vouch_for_a_different_layer(two_ranks):
+    two_ranks.run(_layers_that_differ)
 
 
 def _probe_and_random_state():

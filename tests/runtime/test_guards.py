@@ -228,7 +228,7 @@ def _guard(mode):
                 with refused(f"Scripted .*writes to a {shared}"):
                     block(x)
             else:
-                assert block(x) is x
+                assert torch.equal(block(x), x)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

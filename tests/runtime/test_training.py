@@ -125,6 +125,21 @@ def test_activation_checkpointing(two_ranks, source, kind, mode):
     two_ranks.run(_checkpointed, source, kind, mode)
 
 
+def _only_the_router_trains(source, kind):
+    def run(moe, rank):
+        x = torch.ones(3 * rank, 16).cumsum(1).sin()
+        return checkpoint(moe, x, use_reentrant=False)[0]
+
+    moe = build(source, kind).layers[0].moe
+    moe.experts.requires_grad_(False)
+    assert_matches_one_process(moe, run)
+
+
+@each_kind
+def test_checkpointing_when_only_the_router_trains(two_ranks, source, kind):
+    two_ranks.run(_only_the_router_trains, source, kind)
+
+
 def _autocast(source, kind):
     def run(model, rank):
         with torch.autocast("cpu", torch.bfloat16):

@@ -128,7 +128,8 @@ class Channel:
     ) -> tuple[list[Header], list[Any]]:
         if self.size == 1:
             return [header], [private[0] if private else None]
-        notes = [pickle.dumps((tuple(header), part)) for part in private or [None] * self.size]
+        common = pickle.dumps(tuple(header))
+        notes = [pickle.dumps((common, part)) for part in private or [None] * self.size]
         longest = _LENGTH.pack(max(map(len, notes)) + _LENGTH.size)
         while True:
             width = self._capacity
@@ -146,7 +147,8 @@ class Channel:
                 break
             self._capacity = 2 * needed  # Every rank saw the same lengths, so all grow alike.
         pairs = [pickle.loads(received[start + _LENGTH.size : start + width]) for start in starts]
-        return [Header(*fields) for fields, _ in pairs], [part for _, part in pairs]
+        distinct = {text: Header(*pickle.loads(text)) for text in {text for text, _ in pairs}}
+        return [distinct[text] for text, _ in pairs], [part for _, part in pairs]
 
     def _describe(self, header: Header) -> str:
         block = self.sets.get(header.block)

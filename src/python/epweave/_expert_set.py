@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._channel import FORWARD, Channel, Header, Meeting
 from ._errors import refusal
@@ -53,6 +53,8 @@ class ExpertSet(abc.ABC):
         self.channel = channel
         self.executor = executor
         self.block = channel.register(self)
+        self.blocks: list[nn.Module] = []  # Those that call this set.
+        self.findings: dict[Hashable, Any] = {}  # What probes found, shared by a model's sets.
         # Each open `begin` on this set. They hear of every exchange, whichever method makes it.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         # Gradients that `reduce_gradients` has divided by the group's size, by id.
@@ -80,7 +82,9 @@ class ExpertSet(abc.ABC):
             announced[peer].append((expert, [tuple(spec) for spec in specs], rows))
         recording = torch.is_grad_enabled()
         if recording and not backward:
-            backward = any(p.requires_grad for p in self.weights.module.parameters())
+            # A trainable router counts too: checkpointing repeats the exchange for its sake, on
+            # the ranks that had rows, and the others must do the same.
+            backward = any(p.requires_grad for block in self.blocks for p in block.parameters())
         travels = any(parcel.peer != self.channel.rank for parcel in outgoing)
         body = terms, travels, recording, self.weights.module.training
         meeting = self.channel.meet(Header(FORWARD, self.block, 0, backward, body), announced)
@@ -99,7 +103,8 @@ class ExpertSet(abc.ABC):
     def _run(self, meeting: Meeting, outgoing: list[Parcel], loads: Sequence[int]) -> Delivery:
         present = [header for header in meeting.headers if header is not None]
         offers, travels, recording, training = zip(*(h.body for h in present), strict=True)
-        offered = set(offers) - {None}
+        # Equal headers arrive as one object, which saves hashing a form for every rank.
+        offered = set({id(offer): offer for offer in offers}.values()) - {None}
         backward = any(header.backward for header in present)
         if not offered:  # The token lets a loss made of nothing but empty batches go backward.
             return Delivery([], torch.empty(0, requires_grad=True) if backward else None)

@@ -1,4 +1,8 @@
-"""Serves experts that are separate modules. They are opaque, so each call is made as it was."""
+"""Serves experts that are separate modules.
+
+They are opaque, so each call is made as it was, unless a probe shows that an expert treats its
+rows independently. Then all ranks' rows go through it together.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,8 @@ from ._errors import refusal
 from ._exchange import Parcel
 from ._expert_set import ExpertSet, Terms
 from ._listed_weights import ListedWeights
+from ._row_probe import is_watched, treats_rows_apart
+from ._stand_ins import likeness
 
 
 class ListedSet(ExpertSet):
@@ -24,13 +30,36 @@ class ListedSet(ExpertSet):
         return numbers
 
     def serve(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
-        outputs = []
-        for parcel in parcels:
+        groups: dict[int, list[int]] = {}
+        for at, parcel in enumerate(parcels):
             assert parcel.expert is not None
-            outputs.append(
-                self.call(self.weights[self.weights.keys[parcel.expert]], *parcel.tensors)
-            )
-        return outputs
+            groups.setdefault(parcel.expert, []).append(at)
+        outputs: dict[int, Tensor] = {}
+        for number, places in groups.items():
+            expert = self.weights[self.weights.keys[number]]
+            inputs = [parcels[at].tensors[0] for at in places]
+            if self._may_join(terms, expert, inputs):
+                pieces = self.call(expert, torch.cat(inputs)).split([len(x) for x in inputs])
+                # This rank's own pieces reach the caller, who may change them in place.
+                results = tuple(
+                    piece.clone() if parcels[at].peer == self.channel.rank else piece
+                    for at, piece in zip(places, pieces, strict=True)
+                )
+            else:
+                results = tuple(self.call(expert, x) for x in inputs)
+            outputs.update(zip(places, results, strict=True))
+        return [outputs[at] for at in range(len(parcels))]
+
+    def _may_join(self, terms: Terms, expert: nn.Module, inputs: Sequence[Tensor]) -> bool:
+        if len(inputs) < 2 or inputs[0].dim() != 2:
+            return False
+        kinds = {(x.shape[1:], x.dtype, x.requires_grad) for x in inputs}
+        if len(kinds) > 1 or is_watched(expert):
+            return False
+        key = terms, inputs[0].shape[1:], inputs[0].dtype, likeness(expert)
+        if key not in self.findings:
+            self.findings[key] = treats_rows_apart(expert, inputs[0])
+        return bool(self.findings[key])
 
     def predict(self, terms: Terms, outgoing: Sequence[Parcel], backward: bool) -> None:
         return None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
@@ -72,10 +72,12 @@ def apply(model: Model, layout: Layout, place: Placer, executor: str) -> Model:
 
     sets: dict[int, ExpertSet] = {}
     done: set[int] = set()
+    findings: dict[Hashable, Any] = {}
     for f, placement in placed:
         f.weights.shard(placement, channel.rank, done)
         parts = f.name, f.weights, placement, channel, EXECUTORS[executor]()
         sets[id(f)] = ListedSet(*parts) if f.kind == LOOP else StackedSet(f.kind, *parts)
+        sets[id(f)].findings = findings
     for block in blocks:
         _turn_on(block, layout, sets)
     serve_until_all_finish(model, channel)
@@ -84,6 +86,8 @@ def apply(model: Model, layout: Layout, place: Placer, executor: str) -> Model:
 
 def _turn_on(block: Block, layout: Layout, sets: dict[int, ExpertSet]) -> None:
     boundary = Boundary(block.label, layout, {m: sets.get(id(f)) for m, f in block.sets.items()})
+    for expert_set in filter(None, boundary.sets.values()):
+        expert_set.blocks.append(block.module)
     vars(block.module).update(ep_enable=True, _ep_boundary=boundary)
     block.module.register_forward_hook(boundary.tie_loose_ends, prepend=True)
 

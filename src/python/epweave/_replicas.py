@@ -55,4 +55,7 @@ def _checksum(tensor: Tensor) -> int:
     words = as_bytes(tensor)
     if tensor.element_size() > 1:
         words = words.view(torch.int32 if tensor.element_size() >= 4 else torch.int16)
-    return int(sum(chunk.sum() for chunk in words.split(_CHUNK)))
+    # Weighted by position, so that two permutations of the same values differ.
+    odd = torch.arange(1, 2 * min(len(words), _CHUNK), 2, dtype=torch.int32, device=words.device)
+    chunks = enumerate(words.split(_CHUNK), 1)
+    return int(sum((chunk * odd[: len(chunk)]).sum() * number for number, chunk in chunks))

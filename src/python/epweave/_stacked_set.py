@@ -13,8 +13,10 @@ from ._errors import ExpertParallelError, refusal
 from ._exchange import Parcel, Spec
 from ._expert_set import ExpertSet, Terms
 from ._forms.base import Call, Form, UnsupportedCallError
-from ._probe import checked_call, prove
+from ._forms.routed import Routed
+from ._probe import checked_call, prove, prove_stray
 from ._stacked_weights import StackedWeights
+from ._stand_ins import likeness
 from ._ties import tie
 
 _FORMS_KEPT = 16
@@ -27,6 +29,7 @@ class StackedSet(ExpertSet):
         super().__init__(*args)
         self.kind = kind
         self._proved: list[tuple[object, Form]] = []
+        self._strays: set[tuple[Form, int]] = set()
         self._served: set[Terms] = set()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -34,10 +37,15 @@ class StackedSet(ExpertSet):
         with self.channel.sharing_errors(self.label):
             form = self._form_of(call)
             try:
-                parcels, loads, merge = form.split(call, self.placement, self.executor.per_expert)
+                split = form.split(call, self.placement, self.executor.per_expert)
             except UnsupportedCallError as error:
                 raise self._refusal(error) from None
-        x = call[form.x]
+            parcels, loads, merge, strays = split
+            x = call[form.x]
+            for number in strays:
+                if isinstance(form, Routed) and (form, number) not in self._strays:
+                    prove_stray(self.weights, form, x.device, number)
+                    self._strays.add((form, number))
         results, token = self.exchange(Terms.now(x.device, form), parcels, loads)
         result = merge(results)
         if token is None:
@@ -78,10 +86,16 @@ class StackedSet(ExpertSet):
         some = next(module.parameters(), None)
         device = torch.device("cpu") if some is None else some.device
         conditions = Terms.now(device), module.training, None if some is None else some.dtype
-        for proved_under, form in self._proved:
-            if proved_under == conditions and form.fits(call):
-                return form
-        form = prove(self.weights, self.kind, call)
+        for proved_under, known in self._proved:
+            if proved_under == conditions and known.fits(call):
+                return known
+        # Layers are mostly alike, and a probe of a large one is not free.
+        key = conditions, self.kind, self.weights.local, self.weights.count, likeness(module)
+        alike: list[Form] = self.findings.setdefault(key, [])
+        form = next((form for form in alike if form.fits(call)), None)
+        if form is None:
+            form = prove(self.weights, self.kind, call)
+            alike[:] = [form, *alike[:_FORMS_KEPT]]
         self._proved = [(conditions, form), *self._proved[:_FORMS_KEPT]]
         return form
 

@@ -31,7 +31,6 @@ class StackedWeights:
         self.label = label
         self.inside = False  # True while the boundary is calling the module.
         self.local: tuple[int, ...] = ()
-        self.own_forward = vars(module).get("forward")
 
         tensors = {name: t for name, t in named_tensors(module) if t.dim() > 0}
         named = list(_named_counts(module))
@@ -151,6 +150,7 @@ class StackedWeights:
                 )
             return forward(*args, **kwargs)
 
+        vars(guarded)["_ep_replaces"] = vars(self.module).get("forward")
         self.module.forward = guarded
 
 

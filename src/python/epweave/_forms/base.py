@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._exchange import Parcel
 from .._placement import Placement
+from .._stand_ins import Noise
 
 Call = dict[int | str, Any]  # Arguments by position or keyword.
 Run = Callable[[Call], Tensor]  # Calls the module on one rank's slice.
@@ -71,6 +72,7 @@ class Split(NamedTuple):
     parcels: list[Parcel]
     loads: list[int]
     merge: Callable[[Sequence[Tensor]], Tensor]  # From one reply for each parcel to the result.
+    strays: tuple[int, ...] = ()  # The extreme indices that name no expert.
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,10 @@ class Form(abc.ABC):
     def hidden(self) -> Argument:
         return next(argument for argument in self.arguments if argument.key == self.x)
 
+    def made_up(self, noise: Noise, argument: Argument, tokens: int) -> Tensor:
+        assert argument.dtype is not None
+        return noise.rows((tokens, *argument.tail), argument.dtype, signed=argument.key == self.x)
+
     def outputs(self, call: Call, result: Tensor) -> Iterator[Output]:
         """The ways to read `result` as one row for each token."""
         lead = call[self.x].shape[: self.hidden.lead]
@@ -149,25 +155,6 @@ class Form(abc.ABC):
         if self.output.lead == 1:
             return rows
         return rows.unflatten(0, call[self.x].shape[: self.output.lead])
-
-
-class Noise:
-    """Made-up values, from a generator of its own so that the user's streams do not move."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._generator = torch.Generator().manual_seed(0)
-
-    def uniform(self, *shape: int) -> Tensor:
-        values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return values.to(self.device)
-
-    def argument(self, argument: Argument, tokens: int, *, signed: bool = False) -> Tensor:
-        assert argument.dtype is not None
-        values = self.uniform(tokens, *argument.tail)
-        if not argument.dtype.is_floating_point:
-            return (values < 0.7).to(argument.dtype)
-        return (4 * values - 2 if signed else values + 0.25).to(argument.dtype)
 
 
 def is_hidden(value: Any) -> bool:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .._exchange import Parcel
 from .._placement import Placement
+from .._stand_ins import Noise
 from .base import (
     Argument,
     Call,
     Form,
-    Noise,
     Output,
     Role,
     Run,
@@ -55,7 +55,7 @@ class ExpertMajor(Form):
     def sample(self, noise: Noise, tokens: int, crowded: bool) -> Call:
         rows = self.experts * (tokens if crowded else 3)
         return self.constants() | {
-            a.key: a.shaped(noise.argument(a, rows, signed=a.key == self.x), self.experts)
+            a.key: a.shaped(self.made_up(noise, a, rows), self.experts)
             for a in self.having(Role.TOKEN)
         }
 
@@ -119,7 +119,7 @@ class Broadcast(Form):
 
     def sample(self, noise: Noise, tokens: int, crowded: bool) -> Call:
         return self.constants() | {
-            a.key: a.shaped(noise.argument(a, tokens, signed=a.key == self.x), 2) for a in self.sent
+            a.key: a.shaped(self.made_up(noise, a, tokens), 2) for a in self.sent
         }
 
     def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[Form]:

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from .._exchange import Parcel
 from .._placement import Placement
+from .._stand_ins import Noise
 from .base import (
     Argument,
     Call,
     Form,
-    Noise,
     Output,
     Role,
     Run,
@@ -80,7 +80,7 @@ class Routed(Form):
         index = ranked[:, torch.arange(self.top_k) % self.experts]
         call = self.constants()
         for argument in self.sent:
-            values = noise.argument(argument, tokens, signed=argument.key == self.x)
+            values = self.made_up(noise, argument, tokens)
             if argument.role is Role.COLUMN:
                 values = torch.zeros_like(values).scatter(1, index, values.gather(1, index))
             call[argument.key] = argument.shaped(values, 2)
@@ -108,7 +108,7 @@ class Routed(Form):
         # A number that names no expert (a sentinel, or an identity past the weights) goes with
         # the last expert. Its owner's module then treats it as the whole one would have.
         known = index.masked_fill(index < 0, self.experts).clamp_(max=self.experts - 1)
-        values, strays = self._by_choice(call, index, known)
+        values, left_out = self._by_choice(call, index, known)
         apart = per_expert or bool(self.output.layout)
 
         ones = torch.ones_like(known).flatten()
@@ -122,8 +122,10 @@ class Routed(Form):
             needs.scatter_(0, owner.T, True)
             order = needs.flatten().logical_not().argsort(stable=True)
             wanted = needs.sum(1)
-        stray_count, *counts = torch.cat([strays, loads, wanted]).tolist()  # The one host sync.
-        if stray_count:
+        extremes = torch.stack(index.aminmax()) if tokens else index.new_zeros(2)
+        # The one host synchronisation.
+        lost, low, high, *counts = torch.cat([left_out, extremes, loads, wanted]).tolist()
+        if lost:
             raise UnsupportedCallError(
                 "the experts are given weights for experts that the index does not choose, "
                 "and they use them"
@@ -149,24 +151,27 @@ class Routed(Form):
             for at in used
         ]
         places = (order if self.output.layout else sources).split(sizes)
-        return Split(parcels, rows, functools.partial(self._merge, call, [places[i] for i in used]))
+        merge = functools.partial(self._merge, call, [places[at] for at in used])
+        return Split(
+            parcels, rows, merge, tuple(n for n in (low, high) if not 0 <= n < self.experts)
+        )
 
     def _by_choice(
         self, call: Call, index: Tensor, known: Tensor
     ) -> tuple[list[tuple[Role, Tensor]], Tensor]:
         """The tensors to send, with weights as (T, k), and how many weights that leaves out."""
         values = [(Role.INDEX, index)]
-        strays = index.new_zeros(1)
+        left_out = index.new_zeros(1)
         for argument in self.sent:
             value = argument.flat(call)
             if argument.role is Role.SLOT:
                 value = value.reshape(index.shape)
             elif argument.role is Role.COLUMN:
                 if argument.key in self.unmasked:
-                    strays += value.detach().scatter(1, known, 0).count_nonzero()
+                    left_out += value.detach().scatter(1, known, 0).count_nonzero()
                 value = value.gather(1, known) * (index == known)
             values.append((argument.role, value))
-        return values, strays
+        return values, left_out
 
     def _merge(self, call: Call, places: Sequence[Tensor], replies: Sequence[Tensor]) -> Tensor:
         x = call[self.x]

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from .._exchange import Parcel
 from .._placement import Placement
+from .._stand_ins import Noise
 from .base import (
     Argument,
     Call,
     Form,
-    Noise,
     Role,
     Run,
     Split,
@@ -52,9 +52,7 @@ class Sorted(Form):
         counts[1 % self.experts] += max(tokens - sum(counts), 0)
         call = self.constants() | {self.counter.key: self._encode(counts, noise.device)}
         for argument in self.having(Role.TOKEN):
-            call[argument.key] = noise.argument(
-                argument, sum(counts), signed=argument.key == self.x
-            )
+            call[argument.key] = self.made_up(noise, argument, sum(counts))
         return call
 
     def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[Form]:
