@@ -30,7 +30,14 @@ if get_option('tests')
 endif
 
 # Static where the system has it so, which leaves the program needing only libc and libm.
-re2_dep = dependency('re2', static: true, include_type: 'system', method: 'pkg-config', required: false)
+static_re2 = cpp.find_library('re2', static: true, required: false).found()
+re2_dep = dependency(
+  're2',
+  static: static_re2,
+  include_type: 'system',
+  method: 'pkg-config',
+  required: false,
+)
 missing = []
 apt = []
 dnf = []
@@ -63,7 +70,7 @@ toml_dep = declare_dependency(compile_args: ['-DTOML_HEADER_ONLY=1'])
 threads_dep = dependency('threads')
 
 self_contained_link_args = []
-if get_option('b_sanitize') == 'none' and cpp.find_library('re2', static: true, required: false).found()
+if static_re2 and get_option('b_sanitize') == 'none'
   self_contained_link_args = cpp.get_supported_link_arguments('-static-libstdc++', '-static-libgcc')
 endif
 

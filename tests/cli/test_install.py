@@ -114,9 +114,11 @@ def test_the_real_pre_commit(run, origin, tmp_path):
 
 
 def test_a_missing_library_is_named_with_its_package(run, origin, tmp_path):
-    nowhere = {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": ""}
+    knows_nothing = tmp_path / "pkg-config"
+    knows_nothing.write_text('#!/bin/sh\n[ "$1" = --version ] || [ "$1" = --help ] && echo 1.8.1\n')
+    knows_nothing.chmod(0o755)
     meson = [sys.executable, "-m", "mesonbuild.mesonmain"]
-    message = run(*meson, "setup", "build", origin, exit_code=1, **nowhere)
+    message = run(*meson, "setup", "build", origin, exit_code=1, PKG_CONFIG=str(knows_nothing))
     assert "epweave cannot be built without re2." in message
     assert "sudo apt-get install libre2-dev\n" in message
 
