@@ -3,7 +3,8 @@
 Compares epweave with transformers' own expert parallelism on the joined batch, and with each rank
 running the whole model on its own batch and communicating nothing. A training step is forward,
 backward and `reduce_gradients`. The optimizer is left out: it would only favour the sharded
-models. The contenders take turns, and each ratio is the median over those turns.
+models. The contenders take turns, and each ratio is the median over those turns. Elapsed time is
+what counts, and needs two idle cores. CPU time leaves out waiting, but holds up on a busy machine.
 """
 
 import argparse
@@ -22,6 +23,7 @@ sys.path[:0] = [str(TESTS / "runtime"), str(TESTS / "census")]
 RANKS = 2
 TOKENS = (8, 128)  # A rank's batch.
 VOCABULARY = 1024
+CLOCKS = {"elapsed": time.perf_counter, "CPU": time.process_time}
 OURS, ALONE, PEER = "epweave", "no communication", "transformers EP"
 
 
@@ -58,7 +60,7 @@ def build_models(folder, with_peer):
 
 
 def measure(folder, with_peer, turns):
-    """On each rank: for each kind of step and each contender, the seconds of every turn."""
+    """On each rank: by kind of step, clock and contender, the seconds of every turn."""
     import torch
     import torch.distributed as dist
 
@@ -78,7 +80,8 @@ def measure(folder, with_peer, turns):
 
     seconds = {}
     for step, shape, count in ((train, TOKENS, turns), (decode, (1, 1), 10 * turns)):
-        times = seconds[step.__name__] = {name: [] for name in models}
+        for clock in CLOCKS:
+            seconds[step.__name__, clock] = {name: [] for name in models}
         for model in models.values():
             model.train(step is train)
         for turn in range(-2, count):  # Two to warm up.
@@ -86,10 +89,11 @@ def measure(folder, with_peer, turns):
             for name in models:
                 ids = batches.flatten(0, 1) if name == PEER else batches[dist.get_rank()]
                 dist.barrier()
-                start = time.perf_counter()
+                starts = {clock: read() for clock, read in CLOCKS.items()}
                 step(name, ids)
                 if turn >= 0:
-                    times[name].append(time.perf_counter() - start)
+                    for clock, read in CLOCKS.items():
+                        seconds[step.__name__, clock][name].append(read() - starts[clock])
     return seconds
 
 
@@ -97,7 +101,7 @@ def report(title, by_rank):
     for step, contenders in by_rank[0].items():
         # A step lasts as long as its slowest rank.
         times = {name: [*map(max, *(rank[step][name] for rank in by_rank))] for name in contenders}
-        print(f"{title}, {step} step")
+        print(f"{title}, {step[0]} step, {step[1]} time")
         for name, turns in times.items():
             line = f"  {name:<18}{1000 * statistics.median(turns):8.1f} ms"
             ratio = statistics.median(a / b for a, b in zip(times[OURS], turns, strict=True))
