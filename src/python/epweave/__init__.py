@@ -9,13 +9,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._clipping import clip_grad_norm_ as clip_grad_norm_
     from ._errors import ExpertParallelError as ExpertParallelError
     from ._gradients import reduce_gradients as reduce_gradients
+    from ._parallel_model import expert_parameters as expert_parameters
     from ._parallelize import parallelize as parallelize
     from ._state import full_state_dict as full_state_dict
 
 _EXPORTS = {
     "ExpertParallelError": "_errors",
+    "clip_grad_norm_": "_clipping",
+    "expert_parameters": "_parallel_model",
     "full_state_dict": "_state",
     "parallelize": "_parallelize",
     "reduce_gradients": "_gradients",

@@ -8,6 +8,7 @@ Rewritten files outlive this package's versions, so these names and their meanin
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +27,7 @@ class Boundary:
         self.label = label
         self.layout = layout
         self.sets = sets  # None where the module is or holds a rewritten block of its own.
+        self.on_entry: list[Callable[[], None]] = []  # Run before each use of a set.
         self._loose: list[Tensor] = []  # Tokens that a method's result had no tensor to carry.
 
     @torch.compiler.disable
@@ -54,6 +56,8 @@ class Boundary:
                 f"its experts were replaced by a {type(experts).__name__} after parallelize",
                 "Wrap or replace the whole block, or do it before calling parallelize",
             )
+        for step in self.on_entry:
+            step()
         return self.sets[experts]
 
     def __reduce__(self) -> NoReturn:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._channel import Header
+from ._dense import reduce_dense
 from ._expert_set import ExpertSet
 from ._parallel_model import ParallelModel
 from ._replicas import carrier
@@ -40,7 +41,8 @@ def reduce_gradients(model: nn.Module) -> None:
         if part.grad is None and any(used):
             part.grad = torch.zeros_like(part)
 
-    average([p for p in model.parameters() if p not in experts], layout.data)
+    dense: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p not in experts}
+    reduce_dense(model, layout, dense, average)
     if layout.replicas is not None:
         average(list(experts), layout.replicas)
     # An expert has already summed over every rank of its group.

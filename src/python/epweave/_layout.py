@@ -1,57 +1,132 @@
-"""The process groups that a parallel model uses. A mesh or a plan supplies its own `Layout`."""
+"""The process groups that a parallel model uses."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ._channel import Channel
-from ._errors import refusal
+from ._errors import ExpertParallelError, refusal
+from ._mesh import Grid, axis_sizes, grid_of, neighbours
 
 
 @dataclass(frozen=True)
 class Layout:
     channel: Channel  # The ranks that together hold one copy of every expert.
     replicas: dist.ProcessGroup | None  # The ranks that hold the same experts as this one.
-    data: dist.ProcessGroup  # The ranks with the same dense weights, whose losses are averaged.
+    data: dist.ProcessGroup  # This pipeline stage: the ranks that have the same dense layers.
+    tensor: Channel | None  # The tensor-parallel ranks, which share one batch.
+    batch: dist.ProcessGroup  # One rank of the stage for each batch. Their losses are averaged.
+    world: dist.ProcessGroup  # On the CPU.
+    grid: Grid
+    sequence_parallel: bool = False
+    given_mesh: DeviceMesh | None = field(default=None, compare=False)
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """The user's or the plan's, or else the expert group as one axis named "ep"."""
+        if self.given_mesh is not None:
+            return self.given_mesh
+        return DeviceMesh.from_group(self.channel.group, _device_type(), mesh_dim_names=("ep",))
+
+    @property
+    def pipelined(self) -> bool:
+        return len(self.grid.stages) > 1
+
+    def from_everyone(self, value: Any) -> list[Any]:
+        """Each rank's value. Collective over the world."""
+        values = [None] * self.world.size()
+        dist.all_gather_object(values, value, group=self.world)
+        return values
+
+    @contextlib.contextmanager
+    def failing_together(self, where: str) -> Iterator[None]:
+        """For work that does not communicate: an error on any rank is raised on all."""
+        try:
+            yield
+        except Exception as error:
+            ours = isinstance(error, ExpertParallelError)
+            self.from_everyone(str(error) if ours else f"{where}: {type(error).__name__}: {error}")
+            raise
+        for rank, text in enumerate(self.from_everyone(None)):
+            if text is not None:
+                raise ExpertParallelError(f"{text} (raised on rank {rank})")
 
 
 # Groups cost sockets and threads, so models share them for as long as the world lasts.
-_layouts: weakref.WeakKeyDictionary[Any, dict[Any, Layout]] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def world_layout(ep_size: int | None, timeout: timedelta | None) -> Layout:
-    """Cuts the world into expert groups of `ep_size` neighbouring ranks. Collective."""
+def world_size() -> int:
     if not dist.is_initialized():
         raise refusal(
             "parallelize",
             "torch.distributed is not initialised",
             "Start the script with torchrun and call torch.distributed.init_process_group() first",
         )
-    world = dist.get_world_size()
-    size = world if ep_size is None else ep_size
-    if not isinstance(size, int) or size < 1 or world % size:
+    return dist.get_world_size()
+
+
+def world_layout(
+    ep_size: int | None,
+    timeout: timedelta | None,
+    mesh: DeviceMesh | None = None,
+    sequence_parallel: bool = False,
+) -> Layout:
+    """Cuts each pipeline stage into expert groups of `ep_size` ranks. Collective."""
+    world = world_size()
+    sizes = {"dp": world} if mesh is None else axis_sizes(mesh)
+    grid = grid_of(neighbours(sizes) if mesh is None else mesh.mesh, sizes, ep_size, world)
+    if sequence_parallel and sizes.get("tp", 1) == 1:
         raise refusal(
             "parallelize",
-            f"ep_size={ep_size!r} does not divide the world of {world} ranks",
-            "Choose one of " + ", ".join(str(n) for n in range(1, world + 1) if world % n == 0),
+            "sequence parallelism is on, and there is no tensor parallelism",
+            "Pass a mesh with a `tp` axis of two ranks or more, or turn it off",
         )
-    everyone: Any = dist.group.WORLD
-    known = _layouts.setdefault(everyone, {})
-    if (size, timeout) not in known:
-        groups = [range(start, start + size) for start in range(0, world, size)]
-        peers = [range(start, world, size) for start in range(size)]
-        known[size, timeout] = Layout(
-            open_channel(groups, timeout),
-            own_group(peers, timeout) if size < world else None,
-            own_group([range(world)], timeout),
+    known = _shared.setdefault(dist.group.WORLD, {})
+    if (grid, timeout) not in known:
+        known[grid, timeout] = _open(grid, timeout)
+    return replace(known[grid, timeout], sequence_parallel=sequence_parallel, given_mesh=mesh)
+
+
+def mesh_of(sizes: dict[str, int]) -> DeviceMesh:
+    """A mesh over the world, with the last axis fastest. Collective."""
+    known: dict[Any, DeviceMesh] = _shared.setdefault(dist.group.WORLD, {})
+    key = tuple(sizes.items())
+    if key not in known:
+        known[key] = init_device_mesh(
+            _device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes)
         )
-    return known[size, timeout]
+    return known[key]
+
+
+def _open(grid: Grid, timeout: timedelta | None) -> Layout:
+    data = own_group(grid.stages, timeout)
+    shares_batches = len(grid.tensor[0]) > 1
+    is_world = len(grid.stages) == 1 and dist.get_backend(data) == "gloo"
+    return Layout(
+        channel=open_channel(grid.experts, timeout),
+        replicas=own_group(grid.replicas, timeout) if len(grid.replicas[0]) > 1 else None,
+        data=data,
+        tensor=open_channel(grid.tensor, timeout) if shares_batches else None,
+        batch=own_group(grid.batch, timeout) if shares_batches else data,
+        world=data if is_world else own_group([range(world_size())], timeout, "gloo"),
+        grid=grid,
+    )
+
+
+def _device_type() -> str:
+    accelerator = None if dist.get_backend() == "gloo" else torch.accelerator.current_accelerator()
+    return "cpu" if accelerator is None else accelerator.type
 
 
 def open_channel(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> Channel:

@@ -10,6 +10,9 @@ from ._boundary import Boundary
 from ._errors import refusal
 from ._expert_set import ExpertSet
 from ._layout import Layout
+from ._weights import Share
+
+DENSE_STAGE = "_ep_dense_stage"  # Holds the layout of a pipeline stage that has no block.
 
 
 class ParallelModel(NamedTuple):
@@ -18,17 +21,34 @@ class ParallelModel(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module) -> ParallelModel:
-        found = (vars(module).get("_ep_boundary") for module in model.modules())
+        states = [vars(module) for module in model.modules()]
+        found = (state.get("_ep_boundary") for state in states)
         boundaries = [boundary for boundary in found if isinstance(boundary, Boundary)]
-        if not boundaries:
+        layouts = [boundary.layout for boundary in boundaries]
+        layouts += [state[DENSE_STAGE] for state in states if DENSE_STAGE in state]
+        if not layouts:
             raise refusal(
                 type(model).__name__, "it is not parallel", "Call epweave.parallelize on it first"
             )
-        if any(boundary.layout != boundaries[0].layout for boundary in boundaries):
+        if any(layout != layouts[0] for layout in layouts):
             raise refusal(
                 type(model).__name__,
                 "its parts were made parallel over different groups",
                 "Pass each part separately",
             )
         sets = (s for boundary in boundaries for s in boundary.sets.values() if s is not None)
-        return cls(boundaries[0].layout, list(dict.fromkeys(sets)))
+        return cls(layouts[0], list(dict.fromkeys(sets)))
+
+    def shares(self) -> dict[int, Share]:
+        """This rank's expert tensors, by their ids."""
+        return {id(share.tensor): share for s in self.sets for share in s.weights.shares()}
+
+
+def is_parallel(model: nn.Module) -> bool:
+    return any("_ep_boundary" in vars(m) or DENSE_STAGE in vars(m) for m in model.modules())
+
+
+def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters of this rank's experts, which other ranks of its group do not have."""
+    tensors = (share.tensor for share in ParallelModel.of(model).shares().values())
+    return {tensor for tensor in tensors if isinstance(tensor, nn.Parameter)}

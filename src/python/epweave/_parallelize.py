@@ -4,26 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from ._blocks import LOOP, Block, FoundSet, find_blocks, rewritten_classes
 from ._boundary import Boundary
-from ._channel import Header
 from ._collective import CollectiveExecutor
+from ._dense import sum_over_the_sequence
 from ._errors import refusal
 from ._exchange import Executor
 from ._expert_set import ExpertSet
 from ._freshness import check_current
 from ._generation import serve_until_all_finish
-from ._layout import Layout, world_layout
+from ._layout import Layout, mesh_of, world_layout, world_size
 from ._listed_set import ListedSet
+from ._mesh import axis_sizes
+from ._parallel_model import DENSE_STAGE
 from ._placement import Placement
-from ._replicas import copy_from_first_rank
+from ._plan import Plan, PlanSource
+from ._replicas import make_alike
+from ._shared_batch import SharedListedSet, SharedStackedSet
 from ._stacked_set import StackedSet
 from ._weights import named_tensors
+from ._wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 
 Model = TypeVar("Model", bound=nn.Module)
 Placer = Callable[[FoundSet, int], Placement]  # From a set and the expert group's size.
@@ -36,58 +44,102 @@ def parallelize(
     model: Model,
     ep_size: int | None = None,
     *,
+    mesh: DeviceMesh | None = None,
+    plan: PlanSource | None = None,
+    sequence_parallel: bool | None = None,
     executor: str = "collective",
     timeout: timedelta | None = None,
 ) -> Model:
     """Shards the experts of a rewritten model in place, turns its toggles on, and returns it.
 
-    Every rank calls this. Each group of `ep_size` neighbouring ranks (by default the world) then
-    holds one copy of the experts. Weights that differ between ranks are taken from the first.
+    Every rank calls this. Each group of `ep_size` neighbouring ranks (by default the world, or a
+    pipeline stage) then holds one copy of the experts. Weights that differ between ranks are taken
+    from the first. `mesh` is a DeviceMesh over the world, and `plan` what `epweave plan` wrote, as
+    a path or parsed. `sequence_parallel` says that tensor-parallel ranks bring different tokens.
     `timeout` limits the wait for another rank; by default it is that of the default group.
     """
     if not dist.is_initialized():
         find_blocks(model)  # A model that was never rewritten is the likelier mistake.
-    return apply(model, world_layout(ep_size, timeout), place_evenly, executor)
+    layout, read = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
+    return apply(model, layout, read or place_evenly, executor)
+
+
+def arrange(
+    ep_size: int | None,
+    mesh: DeviceMesh | None,
+    source: PlanSource | None,
+    sequence_parallel: bool | None,
+    timeout: timedelta | None,
+) -> tuple[Layout, Plan | None]:
+    if source is None:
+        return world_layout(ep_size, timeout, mesh, bool(sequence_parallel)), None
+    plan, world = Plan.read(source), world_size()
+    plan.check_world(world, None if mesh is None else axis_sizes(mesh), ep_size, sequence_parallel)
+    if mesh is None and plan.sizes["dp"] < world:
+        mesh = mesh_of(plan.sizes)
+    return world_layout(plan.ep_size, timeout, mesh, plan.sequence_parallel), plan
 
 
 def place_evenly(found: FoundSet, size: int) -> Placement:
     return Placement.even(found.weights.runs, size)
 
 
-def apply(model: Model, layout: Layout, place: Placer, executor: str) -> Model:
+def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> Model:
     """Checks everything on every rank first, so that a refusal leaves the model as it was."""
     channel = layout.channel
-    with channel.sharing_errors(type(model).__name__):
+    with layout.failing_together(type(model).__name__):
         if executor not in EXECUTORS:
             raise refusal(
                 "parallelize", f"there is no executor {executor!r}", f"Use one of {list(EXECUTORS)}"
             )
-        blocks = find_blocks(model)
+        check_not_wrapped(model)
+        is_dense = not any(rewritten_classes(type(module)) for module in model.modules())
+        blocks = [] if is_dense and layout.pipelined else find_blocks(model)
         check_current(cls for block in blocks for cls in rewritten_classes(type(block.module)))
+        if isinstance(place, Plan):
+            place.check_model(model, blocks)
+            place = place.place
         found = {id(f): f for block in blocks for f in block.sets.values() if f is not None}
         placed = [(f, place(f, channel.size)) for f in found.values()]
         _check_ties(model, placed)
-    _agree(model, layout, placed, executor)
-    copy_from_first_rank(model, layout.data)
+    if not any(_agree(model, layout, placed, executor)) and is_dense:
+        find_blocks(model)  # No stage has a block, which this explains.
+    make_alike(model, layout)
 
     sets: dict[int, ExpertSet] = {}
     done: set[int] = set()
     findings: dict[Hashable, Any] = {}
     for f, placement in placed:
         f.weights.shard(placement, channel.rank, done)
-        parts = f.name, f.weights, placement, channel, EXECUTORS[executor]()
-        sets[id(f)] = ListedSet(*parts) if f.kind == LOOP else StackedSet(f.kind, *parts)
+        sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
         sets[id(f)].findings = findings
     for block in blocks:
         _turn_on(block, layout, sets)
+    if not blocks:
+        vars(model)[DENSE_STAGE] = layout
+    hide_from_wrappers(list(sets.values()))
     serve_until_all_finish(model, channel)
     return model
 
 
+def _expert_set(f: FoundSet, placement: Placement, layout: Layout, executor: Executor) -> ExpertSet:
+    parts = f.name, f.weights, placement, layout.channel, executor
+    if layout.tensor is None or layout.sequence_parallel:
+        return ListedSet(*parts) if f.kind == LOOP else StackedSet(f.kind, *parts)
+    shared = SharedListedSet(*parts) if f.kind == LOOP else SharedStackedSet(f.kind, *parts)
+    shared.tensor = layout.tensor
+    return shared
+
+
 def _turn_on(block: Block, layout: Layout, sets: dict[int, ExpertSet]) -> None:
     boundary = Boundary(block.label, layout, {m: sets.get(id(f)) for m, f in block.sets.items()})
-    for expert_set in filter(None, boundary.sets.values()):
+    own = list(filter(None, boundary.sets.values()))
+    for expert_set in own:
         expert_set.blocks.append(block.module)
+    boundary.on_entry.append(partial(check_wrappers, block.label, own))
+    if layout.sequence_parallel and layout.tensor is not None:
+        size = layout.tensor.size
+        boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))
     vars(block.module).update(ep_enable=True, _ep_boundary=boundary)
     block.module.register_forward_hook(boundary.tie_loose_ends, prepend=True)
 
@@ -105,6 +157,13 @@ def _check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) 
                 "Make the plan again for this model",
             )
         for name, tensor, target in found.weights.claims(placement):
+            if isinstance(tensor, DTensor):
+                raise refusal(
+                    found.weights.label,
+                    f"`{name}` is already sharded as a DTensor",
+                    "Call parallelize before fully_shard, and leave the experts out of any "
+                    "tensor-parallel plan",
+                )
             slots.add(_slot(found.weights.module, name, found.kind))
             _, first, first_target = claimed.setdefault(id(tensor), (found, name, target))
             if target != first_target:
@@ -140,13 +199,14 @@ def _steps(module: nn.Module, name: str) -> list[tuple[int, str]]:
 
 def _agree(
     model: nn.Module, layout: Layout, placed: Sequence[tuple[FoundSet, Placement]], executor: str
-) -> None:
-    channel = layout.channel
-    summary = hash(tuple(placement.owners for _, placement in placed)), executor
-    headers = channel.meet(Header("parallelize", body=summary)).headers
-    if any(header is None or header.body != summary for header in headers):
+) -> list[int]:
+    """Returns how many expert sets each rank of the world has."""
+    placements = hash(tuple(placement.owners for _, placement in placed))
+    everyone = layout.from_everyone((len(placed), placements, executor, layout.sequence_parallel))
+    if any(len({everyone[rank] for rank in stage}) > 1 for stage in layout.grid.stages):
         raise refusal(
             type(model).__name__,
             "the ranks differ in their expert sets, placement or executor",
             "Build the same model on every rank and give parallelize the same arguments",
         )
+    return [count for count, *_ in everyone]

@@ -1,17 +1,31 @@
-"""Puts the ranks' experts back together under the keys and shapes of the original model."""
+"""Puts the ranks' tensors back together under the keys and shapes of the original model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from ._channel import Channel, Header
+from ._channel import Header
+from ._layout import Layout
 from ._parallel_model import ParallelModel
 from ._replicas import as_bytes
+from ._wrappers import unwrapped
+
+
+class _Part(NamedTuple):
+    """What one rank has under a key."""
+
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None  # None for a value that is not a tensor.
+    # As in `Share`.
+    experts: tuple[int, ...] = ()
+    full_shape: tuple[int, ...] | None = None
+    rows: int = 1
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -19,58 +33,92 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Every rank calls this.
     """
-    return dict(gather_state(model))
+    return dict(WholeState(model))
 
 
-def gather_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yields one whole tensor at a time on the first rank. Every rank must exhaust it."""
-    layout, sets = ParallelModel.of(model)
-    channel = layout.channel
-    shares = {id(share.tensor): share for s in sets for share in s.weights.shares()}
-    state = model.state_dict(keep_vars=True)
-    # For each key: its shape and dtype, whose rows it has, and the whole that it is a slice of.
-    mine = {
-        key: (tuple(value.shape), value.dtype, *shares[id(value)][2:])
-        for key, value in state.items()
-        if id(value) in shares
-    }
-    private = [(list(state), mine), *[None] * (channel.size - 1)]
-    told = channel.meet(Header("full_state_dict"), private).private
-    if channel.ranks[0] != dist.get_global_rank(layout.data, 0):
-        return  # Another expert group has the same weights.
-    if channel.rank > 0:
-        wanted = channel.meet(Header("full_state_dict"), [None] * channel.size).private[0]
-        for key in wanted:
-            sent = as_bytes(state[key].detach().cpu().contiguous())
-            dist.send(sent, channel.ranks[0], group=channel.control)
-        return
-
-    keys = _merged([order for order, _ in told])
-    held = [theirs for _, theirs in told]
-    asks = [[key for key in keys if key in theirs and 0 not in theirs[key][0]] for theirs in held]
-    channel.meet(Header("full_state_dict"), asks)
-    for key in keys:
-        holders = [(rank, theirs[key]) for rank, theirs in enumerate(held) if key in theirs]
-        if holders:
-            yield key, _assemble(channel, state.get(key), holders)
-        elif key in state:
-            yield key, _copied(state[key])
+def local_state(model: nn.Module) -> dict[str, Any]:
+    """This rank's own parameters and buffers, under keys that no wrapper has changed."""
+    state = unwrapped(model).state_dict(keep_vars=True)
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
 
 
-def _assemble(channel: Channel, own: Any, holders: list[tuple[int, Any]]) -> Tensor:
-    whole = None
-    for rank, (shape, dtype, experts, full_shape, rows) in holders:
-        part: Tensor = _copied(own) if rank == 0 else torch.empty(shape, dtype=dtype, device="cpu")
-        if rank > 0 and part.numel():
-            dist.recv(as_bytes(part), channel.ranks[rank], group=channel.control)
-        if full_shape is None:
-            return part
-        if whole is None:
-            whole = part.new_empty(full_shape)
-        for at, expert in enumerate(experts):
-            whole[expert * rows : (expert + 1) * rows] = part[at * rows : (at + 1) * rows]
-    assert whole is not None
-    return whole
+class WholeState:
+    """Yields one whole tensor at a time on rank 0. Every rank must make it and exhaust it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parallel = ParallelModel.of(model)
+        self.layout: Layout = parallel.layout
+        self.local = local_state(model)
+        self.layout.channel.meet(Header("gathering the state"))
+
+        # In each stage, the first expert group speaks for the experts, and its first rank for
+        # the rest. A weight that stages share comes from the first of them.
+        me, grid = dist.get_rank(), self.layout.grid
+        groups = [next(g for g in grid.experts if g[0] == stage[0]) for stage in grid.stages]
+        offer = None
+        if any(me in group for group in groups):
+            shares, leads = parallel.shares(), self.layout.channel.rank == 0
+            offer = {
+                key: _part(value, shares.get(id(value))) if leads or id(value) in shares else None
+                for key, value in self.local.items()
+            }
+        offers = self.layout.from_everyone(offer)
+        self._holders: dict[str, dict[int, _Part]] = {}
+        self._own_stage: set[str] = set()
+        for stage, group in zip(grid.stages, groups, strict=True):
+            for key in _merged([list(offers[rank]) for rank in group]):
+                if key not in self._holders:
+                    self._holders[key] = {r: offers[r][key] for r in group if offers[r].get(key)}
+                    if me in stage:
+                        self._own_stage.add(key)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        parts = {key: next(iter(holders.values())) for key, holders in self._holders.items()}
+        return {key: part.full_shape or part.shape for key, part in parts.items()}
+
+    @torch.no_grad()
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        me = dist.get_rank()
+        for key, holders in self._holders.items():
+            value: Any = self.local.get(key) if key in self._own_stage else None
+            if isinstance(value, DTensor):
+                value = value.full_tensor()
+            if me == 0:
+                yield key, self._assemble(value, holders)
+            elif me in holders and not isinstance(value, Tensor):
+                dist.send_object_list([value], 0, group=self.layout.world)
+            elif me in holders and isinstance(value, Tensor) and value.numel():
+                dist.send(as_bytes(value.detach().cpu().contiguous()), 0, group=self.layout.world)
+
+    def _assemble(self, own: Any, holders: dict[int, _Part]) -> Any:
+        whole = None
+        for rank, part in holders.items():
+            value = _copied(own) if rank == 0 else self._receive(rank, part)
+            if part.full_shape is None:
+                return value
+            if whole is None:
+                whole = value.new_empty(part.full_shape)
+            by_expert = whole.unflatten(0, (-1, part.rows))
+            for at, expert in enumerate(part.experts):
+                by_expert[expert] = value[at * part.rows : (at + 1) * part.rows]
+        return whole
+
+    def _receive(self, rank: int, part: _Part) -> Any:
+        if part.dtype is None:
+            box = [None]
+            dist.recv_object_list(box, rank, group=self.layout.world)
+            return box[0]
+        value = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+        if value.numel():
+            dist.recv(as_bytes(value), rank, group=self.layout.world)
+        return value
+
+
+def _part(value: Any, share: Any) -> _Part:
+    if not isinstance(value, Tensor):
+        return _Part()
+    sliced = (share.experts, share.full_shape, share.rows) if share else ()
+    return _Part(tuple(value.shape), value.dtype, *sliced)
 
 
 def _copied(value: Any) -> Any:
