@@ -9,7 +9,7 @@ Command explain_command() {
   command.name = "explain";
   command.summary = "Show each MoE block: its regions, or why it is refused";
   command.details = "Writes nothing.";
-  command.options = {strict_option(*job)};
+  command.options = {strict_option(*job), records_option(*job)};
   return source_command(command, job);
 }
 

@@ -4,51 +4,53 @@
 
 #include "contract/codes.h"
 #include "contract/refusal.h"
+#include "match/declared.h"
 #include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
 
-bool is_skip_comment(std::string_view comment) {
-  std::string tight(comment);
-  std::erase_if(tight, [](char byte) { return byte == ' ' || byte == '\t'; });
-  return tight.find("#epweave:skip") != std::string::npos;
-}
-
-std::string without_generated_code(const SourceIndex& index) {
-  std::vector<Edit> edits;
-  for (const Definition& definition : index.definitions()) {
-    if (definition.is_class && ClassEditor::looks_rewritten(index, definition)) {
-      ClassEditor(index, definition).undo(edits);
-    }
+std::vector<Patch> patches_for(const Request& request, const BlockContract& block) {
+  std::vector<Patch> patches;
+  const auto with_region = std::ranges::find_if(
+      block.methods, [](const MethodContract& method) { return !method.regions.empty(); });
+  for (const RequestedModule& module : request.modules) {
+    const Instance& instance = module.instance;
+    const auto bound = std::ranges::find_if(block.declared, [&](const BoundModule& entry) {
+      return entry.module == "*" || entry.module == instance.name;
+    });
+    if (!block.declared.empty() && bound == block.declared.end()) continue;
+    patches.push_back(
+        {instance.name, instance.class_name,
+         block.declared.empty() ? with_region->regions.front().kind : bound->contract.form(),
+         request.is_function ? "bound-function" : "method"});
   }
-  return apply_edits(index.source(), std::move(edits));
+  return patches;
 }
 
 }  // namespace
 
 FilePass::FilePass(std::string_view source, const RuleSet& rules, const PipelineOptions& options,
-                   Direction direction)
+                   Direction direction, const Requests& requests)
     : index_(source),
       lines_(source),
       options_(options),
       direction_(direction),
+      requests_(requests),
+      editors_(index_),
       matcher_(index_, rules, [this](const Definition& definition) -> const ClassInfo& {
-        return editor_for(definition).original();
+        return editors_.of(definition).original();
       }) {}
 
 SourceOutcome FilePass::run() && {
-  std::vector<const Definition*> classes;
+  std::vector<const Definition*> blocks;
   for (const Definition& definition : index_.definitions()) {
-    if (definition.is_class &&
-        (ClassEditor::looks_rewritten(index_, definition) ||
-         (direction_ == Direction::kRewrite && matcher_.may_match(definition)))) {
-      classes.push_back(&definition);
-    }
+    if (is_wanted(definition)) blocks.push_back(&definition);
   }
-  index_.check_size(classes);
-  for (const Definition* definition : classes) process(*definition);
+  index_.check_size(blocks);
+  for (const Definition* definition : blocks) process(*definition);
+  if (options_.records != nullptr) report_missing_definitions();
 
   const auto failed = [&] {
     return std::ranges::find(outcome_.findings, Severity::kError, &Finding::severity) !=
@@ -59,20 +61,54 @@ SourceOutcome FilePass::run() && {
   return std::move(outcome_);
 }
 
-const ClassEditor& FilePass::editor_for(const Definition& definition) {
-  return editors_.try_emplace(&definition, index_, definition).first->second;
+const Request* FilePass::request_for(const Definition& definition) const {
+  if (requests_.empty() || (!definition.is_class && definition.parent != nullptr)) return nullptr;
+  auto found = requests_.find(definition.qualified_name());
+  if (found == requests_.end()) found = requests_.find(definition.name);
+  return found == requests_.end() || found->second.is_function == definition.is_class
+             ? nullptr
+             : &found->second;
+}
+
+bool FilePass::is_wanted(const Definition& definition) const {
+  if (!definition.is_class && definition.parent != nullptr) return false;
+  if (const auto& only = options_.only_classes; only && definition.is_class &&
+                                                !only->contains(definition.qualified_name()) &&
+                                                !only->contains(std::string(definition.name))) {
+    return false;
+  }
+  if (request_for(definition) != nullptr) return true;
+  if (options_.records != nullptr) return false;
+  return editors_.looks_rewritten(definition) ||
+         (direction_ == Direction::kRewrite &&
+          (definition.is_class || editors_.is_installed(definition)) &&
+          matcher_.may_match(definition));
+}
+
+// A record names its file, so what it names must be there.
+void FilePass::report_missing_definitions() {
+  for (const auto& [name, request] : requests_) {
+    const auto named = [&, wanted = &request](const Definition& definition) {
+      return request_for(definition) == wanted;
+    };
+    if (std::ranges::any_of(index_.definitions(), named)) continue;
+    outcome_.matched.insert(outcome_.matched.end(), request.modules.begin(), request.modules.end());
+    report(Severity::kError, request.is_function ? codes::kNeverInstalled : codes::kNoForward, 0,
+           name,
+           request.is_function ? "the recorded forward is no module-level function of this file"
+                               : "the recorded class is not in this file");
+  }
 }
 
 void FilePass::process(const Definition& definition) {
   BlockSummary summary{
       definition.qualified_name(), lines_.locate(definition.name_span.begin), BlockState::kNew, {}};
-  const bool rewritten = ClassEditor::looks_rewritten(index_, definition);
-  const auto& only = options_.only_classes;
-  const bool named =
-      only && (only->contains(summary.class_name) || only->contains(std::string(definition.name)));
-  if (only && !named) return;
+  const Request* request = request_for(definition);
+  if (request != nullptr)
+    outcome_.matched.insert(outcome_.matched.end(), request->modules.begin(),
+                            request->modules.end());
   try {
-    ClassChange change = change_for(definition, summary);
+    Change change = change_for(definition, request, summary);
     summary.state = change.state;
     if (change.state == BlockState::kObsolete && change.edits.empty()) return;  // No block at all.
     if (change.hand_edit != nullptr && !options_.force) {
@@ -84,7 +120,8 @@ void FilePass::process(const Definition& definition) {
     std::ranges::move(change.edits, std::back_inserter(outcome_.edits));
   } catch (const Refusal& refusal) {
     // An old wrapper that stayed would run old code under EP.
-    const bool error = rewritten || named || options_.strict;
+    const bool error = editors_.looks_rewritten(definition) || request != nullptr ||
+                       options_.only_classes || options_.strict;
     summary.state = BlockState::kRefused;
     report(error ? Severity::kError : Severity::kWarning, refusal.code(), refusal.offset(),
            summary.class_name, refusal.what());
@@ -92,51 +129,70 @@ void FilePass::process(const Definition& definition) {
   outcome_.blocks.push_back(std::move(summary));
 }
 
-ClassChange FilePass::change_for(const Definition& definition, BlockSummary& summary) {
-  const bool skipped = has_skip_comment(definition);
-  if (skipped && !ClassEditor::looks_rewritten(index_, definition)) {
+Change FilePass::change_for(const Definition& definition, const Request* request,
+                            BlockSummary& summary) {
+  const bool skipped = editors_.has_skip_comment(definition);
+  if (skipped && !editors_.looks_rewritten(definition))
     return {.state = BlockState::kSkipped, .edits = {}};
-  }
-  const ClassEditor& editor = editor_for(definition);
+  const Editor& editor = editors_.of(definition);
   if (skipped || direction_ == Direction::kRevert) {
-    ClassChange change = editor.revert({});
+    Change change = editor.revert({});
     if (change.hand_edit == nullptr) return change;
     try {  // A fixer may have changed both copies alike, which only a fresh wrapper shows.
-      return editor.revert(matcher_.match(definition));
+      return editor.revert(contract_for(definition, nullptr));
     } catch (const Refusal&) {
       return change;
     }
   }
-  const BlockContract block = matcher_.match(definition);
+  if (!definition.is_class && !editors_.is_installed(definition)) {
+    throw Refusal(
+        codes::kNeverInstalled, definition.name_span.begin,
+        concat("no line of this file is `obj.forward = MethodType(", definition.name, ", obj)`"));
+  }
+  const BlockContract block = contract_for(definition, request);
+  if (block.methods.empty()) return editor.revert(block);
   for (const MethodContract& method : block.methods) {
     for (const Region& region : method.regions) {
       summary.regions.push_back(
           {method.name, region.kind, region.experts, region.rule, lines_.locate(region.offset)});
     }
   }
-  return editor.apply(block);
+  Change change = editor.apply(block);
+  if (request != nullptr) summary.patches = patches_for(*request, block);
+  return change;
 }
 
-// In the class, outside any class nested in it, or in the comments right above it.
-bool FilePass::has_skip_comment(const Definition& definition) const {
-  const std::string_view source = index_.source();
-  const std::size_t first_line = index_.line_at(definition.span.begin);
-  const auto reach_of = [&](const Definition& owner, std::size_t line) {
-    return Span{line == 0 ? 0 : index_.lines()[line - 1].whole.end, owner.span.end};
-  };
-  for (const Span comment : index_.comments_in(reach_of(definition, first_line))) {
-    if (!is_skip_comment(comment.of(source))) continue;
-    const bool nested = std::ranges::any_of(definition.members, [&](const Definition* member) {
-      return member->is_class &&
-             reach_of(*member, index_.line_at(member->span.begin)).contains(comment);
-    });
-    // An indented comment above the class is the last line of whatever precedes it.
-    const std::size_t column = comment.begin - line_begin(source, comment.begin);
-    const bool ours = comment.begin >= definition.span.begin ||
-                      column <= index_.indent_of(index_.lines()[first_line]).size();
-    if (ours && !nested) return true;
+BlockContract FilePass::contract_for(const Definition& definition, const Request* request) {
+  const Editor& editor = editors_.of(definition);
+  const std::size_t at = definition.name_span.begin;
+  StandingFacts facts = editor.standing();
+  Hints hints{{}, facts.regions};
+  const bool speaks = request != nullptr &&
+                      std::ranges::any_of(request->modules, [](const RequestedModule& module) {
+                        return module.record != nullptr || !module.declarations.empty();
+                      });
+  if (speaks) {
+    for (const RequestedModule& module : request->modules) {
+      if (module.record == nullptr || module.record->forward) continue;
+      throw Refusal(codes::kNoForward, at,
+                    concat("the recorded `", module.instance.name, "` has no `forward`"));
+    }
+    hints.named = request->experts();
+    facts.declared = request->bound_modules(at);
+  } else if (!facts.declared.empty()) {
+    for (const RegionSummary& region : facts.regions) hints.named.push_back(region.experts);
   }
-  return false;
+  if (!facts.declared.empty())
+    return declared_block(editor.original(), facts.declared, hints.named);
+  BlockContract block = matcher_.match(definition, hints);
+  if (block.methods.empty() && request != nullptr && request->must_split) {
+    if (editor.original().methods.empty() ||
+        (options_.records != nullptr && editor.original().method("forward") == nullptr)) {
+      throw Refusal(codes::kNoForward, at, "the class defines no `forward` of its own");
+    }
+    throw Refusal(codes::kNoRegion, at, "no call of experts was found in it");
+  }
+  return block;
 }
 
 void FilePass::report(Severity severity, const Code& code, std::size_t offset,
@@ -154,7 +210,8 @@ void FilePass::check_result() {
   try {
     outcome_.edits = sorted_edits(outcome_.edits);
     outcome_.text = apply_edits(index_.source(), outcome_.edits);
-    if (without_generated_code(SourceIndex(outcome_.text)) != without_generated_code(index_)) {
+    const SourceIndex result(outcome_.text);
+    if (FileEditor(result).original_text() != editors_.original_text()) {
       fail(codes::kSelfCheck, "undoing the rewrite would not restore the source");
     }
   } catch (const SourceError& error) {

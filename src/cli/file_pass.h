@@ -1,11 +1,10 @@
 #pragma once
 
-#include <map>
 #include <string>
 
 #include "cli/pipeline.h"
 #include "match/matcher.h"
-#include "rewrite/class_editor.h"
+#include "rewrite/file_editor.h"
 
 namespace epweave {
 
@@ -15,15 +14,17 @@ enum class Direction : std::uint8_t { kRewrite, kRevert };
 class FilePass {
  public:
   FilePass(std::string_view source, const RuleSet& rules, const PipelineOptions& options,
-           Direction direction);
+           Direction direction, const Requests& requests);
 
   SourceOutcome run() &&;
 
  private:
-  const ClassEditor& editor_for(const Definition& definition);
+  [[nodiscard]] const Request* request_for(const Definition& definition) const;
+  [[nodiscard]] bool is_wanted(const Definition& definition) const;
+  void report_missing_definitions();
   void process(const Definition& definition);
-  ClassChange change_for(const Definition& definition, BlockSummary& summary);
-  [[nodiscard]] bool has_skip_comment(const Definition& definition) const;
+  Change change_for(const Definition& definition, const Request* request, BlockSummary& summary);
+  BlockContract contract_for(const Definition& definition, const Request* request);
   void report(Severity severity, const Code& code, std::size_t offset, std::string class_name,
               std::string cause);
   void check_result();
@@ -32,8 +33,9 @@ class FilePass {
   LineTable lines_;
   const PipelineOptions& options_;
   Direction direction_;
+  const Requests& requests_;
+  FileEditor editors_;
   Matcher matcher_;
-  std::map<const Definition*, ClassEditor> editors_;
   SourceOutcome outcome_;
 };
 

@@ -13,6 +13,7 @@ struct Job {
   Action action = Action::kRewrite;
   bool diff = false;
   bool check = false;
+  std::string records_path;
   PipelineOptions options;
 
   [[nodiscard]] bool previews() const { return diff || check; }

@@ -37,12 +37,21 @@ Json region_json(const RegionSummary& region) {
           {"line", region.location.line}, {"column", region.location.column}};
 }
 
+Json patch_json(const Patch& patch) {
+  return {{"module", patch.module},
+          {"class", patch.class_name},
+          {"kind", name_of(patch.kind)},
+          {"source_form", patch.source_form},
+          {"skip_source_lowering", patch.skip_source_lowering}};
+}
+
 Json block_json(const BlockSummary& block) {
   return {{"class", block.class_name},
           {"line", block.location.line},
           {"column", block.location.column},
           {"state", name_of(block.state)},
-          {"regions", to_json_array(block.regions, region_json)}};
+          {"regions", to_json_array(block.regions, region_json)},
+          {"patches", to_json_array(block.patches, patch_json)}};
 }
 
 Json finding_json(const Finding& finding) {

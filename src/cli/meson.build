@@ -5,6 +5,7 @@ configure_file(
 )
 
 cli_sources = files(
+  'boundary_settings.cpp',
   'command.cpp',
   'console.cpp',
   'disk.cpp',
@@ -22,6 +23,7 @@ cli_sources = files(
   'printer.cpp',
   'process.cpp',
   'project.cpp',
+  'records_file.cpp',
   'replace_file.cpp',
   'revert_command.cpp',
   'rewrite_command.cpp',
@@ -32,6 +34,7 @@ cli_sources = files(
   'suggest.cpp',
   'summary.cpp',
   'text_printer.cpp',
+  'unmatched.cpp',
 )
 
 # Everything but main(), for the program and the tests.

@@ -1,5 +1,6 @@
 #include "cli/pipeline.h"
 
+#include <algorithm>
 #include <array>
 
 #include "cli/file_pass.h"
@@ -44,10 +45,16 @@ bool passes_prefilter(std::string_view source, const RuleSet& rules, Direction d
 }
 
 SourceOutcome run_pass(std::string_view source, const RuleSet& rules,
-                       const PipelineOptions& options, Direction direction) {
-  if (!passes_prefilter(source, rules, direction)) return {};
+                       const PipelineOptions& options, Direction direction,
+                       const Requests& requests) {
+  const bool asked_for = std::ranges::any_of(requests, [&](const auto& request) {
+    const std::string_view name = request.first;
+    return options.records != nullptr ||
+           source.find(name.substr(name.rfind('.') + 1)) != std::string_view::npos;
+  });
+  if (!asked_for && !passes_prefilter(source, rules, direction)) return {};
   try {
-    return FilePass(source, rules, options, direction).run();
+    return FilePass(source, rules, options, direction, requests).run();
   } catch (const SourceError& error) {
     const Location location = LineTable(source.substr(0, error.offset())).locate(error.offset());
     SourceOutcome outcome;
@@ -61,12 +68,17 @@ SourceOutcome run_pass(std::string_view source, const RuleSet& rules,
 
 Pipeline::Pipeline(const std::vector<RuleFile>& rules) : rules_(std::make_shared<RuleSet>(rules)) {}
 
-SourceOutcome Pipeline::rewrite(std::string_view source, const PipelineOptions& options) const {
-  return run_pass(source, *rules_, options, Direction::kRewrite);
+SourceOutcome Pipeline::rewrite(std::string_view source, const PipelineOptions& options,
+                                std::string_view path,
+                                std::span<const Declaration> declarations) const {
+  const Requests requests =
+      requests_for({path, declarations, options.records.get(), options.plan.get()});
+  if (options.records != nullptr && requests.empty()) return {};
+  return run_pass(source, *rules_, options, Direction::kRewrite, requests);
 }
 
 SourceOutcome Pipeline::revert(std::string_view source, const PipelineOptions& options) const {
-  return run_pass(source, *rules_, options, Direction::kRevert);
+  return run_pass(source, *rules_, options, Direction::kRevert, {});
 }
 
 }  // namespace epweave

@@ -9,6 +9,7 @@
 
 #include "contract/finding.h"
 #include "contract/region.h"
+#include "contract/request.h"
 #include "contract/rule_file.h"
 #include "text/edit.h"
 
@@ -20,7 +21,10 @@ struct PipelineOptions {
   bool force = false;   // Replace or remove generated code even if it was edited by hand.
   bool strict = false;  // A refusal is an error, not a warning.
   // When set, only these classes are split, and a refusal of one of them is an error.
-  std::optional<std::set<std::string>> only_classes;
+  std::optional<std::set<std::string>> only_classes = {};
+  // With records, only recorded blocks are split. Either one resolves `match` patterns.
+  std::shared_ptr<const Records> records = {};
+  std::shared_ptr<const std::vector<Instance>> plan = {};
 };
 
 // What became of one file. Any error among the findings leaves `edits` empty.
@@ -29,6 +33,7 @@ struct SourceOutcome {
   std::string text;         // The new bytes; meaningful only when there are edits.
   std::vector<Finding> findings;
   std::vector<BlockSummary> blocks;
+  std::vector<RequestedModule> matched;  // What was asked for and is in this file.
 };
 
 // Bytes in, edits out, with no I/O. One instance may serve many threads.
@@ -37,8 +42,10 @@ class Pipeline {
   // `rules` are region rules, tried before the built-in ones. Throws RuleError for a bad one.
   explicit Pipeline(const std::vector<RuleFile>& rules = {});
 
-  [[nodiscard]] SourceOutcome rewrite(std::string_view source,
-                                      const PipelineOptions& options) const;
+  // `path` is the file's real path, which records go by.
+  [[nodiscard]] SourceOutcome rewrite(std::string_view source, const PipelineOptions& options,
+                                      std::string_view path = {},
+                                      std::span<const Declaration> declarations = {}) const;
   [[nodiscard]] SourceOutcome revert(std::string_view source, const PipelineOptions& options) const;
 
  private:

@@ -42,8 +42,11 @@ std::optional<std::string> modular_origin(const std::string& path, std::string_v
 void transform_text(const Job& job, std::string_view text, FileResult& result) {
   const Source& source = *result.source;
   const Pipeline& pipeline = *source.project->pipeline;
-  SourceOutcome outcome = job.action == Action::kRevert ? pipeline.revert(text, job.options)
-                                                        : pipeline.rewrite(text, job.options);
+  SourceOutcome outcome =
+      job.action == Action::kRevert
+          ? pipeline.revert(text, job.options)
+          : pipeline.rewrite(text, job.options, source.path, source.project->settings.boundaries);
+  result.matched = std::move(outcome.matched);
   result.blocks = std::move(outcome.blocks);
   result.findings = std::move(outcome.findings);
   if (outcome.edits.empty()) return;

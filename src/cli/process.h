@@ -17,6 +17,7 @@ struct FileResult {
   const Source* source = nullptr;
   FileStatus status = FileStatus::kUnchanged;
   std::vector<BlockSummary> blocks;
+  std::vector<RequestedModule> matched;
   std::vector<Finding> findings;
   std::vector<Excerpt> excerpts;  // One for each finding.
   std::string output;             // The patch, or the source text when it came on standard input.

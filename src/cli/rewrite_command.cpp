@@ -15,6 +15,7 @@ Command rewrite_command() {
       diff_option(*job),
       check_option(*job),
       strict_option(*job),
+      records_option(*job),
       {"--force", &job->options.force, "Replace generated code even if it was edited by hand"},
   };
   return source_command(command, job);

@@ -7,6 +7,7 @@
 
 #include "cli/path_patterns.h"
 #include "cli/settings_table.h"
+#include "contract/boundary.h"
 
 namespace epweave {
 
@@ -16,6 +17,7 @@ inline constexpr std::string_view kSharedSettingsFile = "pyproject.toml";
 struct Settings {
   PathPatterns exclude;
   std::vector<Setting<std::string>> rule_folders;  // Absolute.
+  std::vector<Declaration> boundaries;
 };
 
 // Reads the text of the settings file at `path` (absolute). Gives nothing for a pyproject.toml

@@ -64,6 +64,18 @@ void SettingsTable::allow_keys(const std::vector<std::string>& keys) const {
   }
 }
 
+std::vector<std::string> SettingsTable::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : *node_->table) keys.emplace_back(key.str());
+  return keys;
+}
+
+bool SettingsTable::has_table(std::string_view key) const {
+  return (*node_->table)[key].is_table();
+}
+
+Location SettingsTable::location() const { return start_of(node_->table->source()); }
+
 std::optional<Location> SettingsTable::location_of(std::string_view key) const {
   const toml::node* node = node_->table->get(key);
   if (node == nullptr) return std::nullopt;

@@ -26,6 +26,9 @@ class SettingsTable {
   // Rejects any other key, suggesting the one that was probably meant.
   void allow_keys(const std::vector<std::string>& keys) const;
 
+  [[nodiscard]] std::vector<std::string> keys() const;
+  [[nodiscard]] bool has_table(std::string_view key) const;
+  [[nodiscard]] Location location() const;
   [[nodiscard]] std::optional<Location> location_of(std::string_view key) const;
   // For bool, std::int64_t and std::string.
   template <typename Value>

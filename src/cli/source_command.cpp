@@ -7,8 +7,11 @@
 #include "cli/parallel.h"
 #include "cli/printer.h"
 #include "cli/process.h"
+#include "cli/records_file.h"
 #include "cli/sources.h"
 #include "cli/summary.h"
+#include "cli/unmatched.h"
+#include "text/strings.h"
 
 namespace epweave {
 namespace {
@@ -40,7 +43,19 @@ std::unique_ptr<Printer> choose_printer(std::string_view format, const PrinterSe
   return text_printer(setup);
 }
 
-int run_job(const Job& job, const std::vector<std::string>& paths, const SharedFlags& flags) {
+void load_records(Job& job) {
+  if (job.records_path.empty()) return;
+  job.options.records = std::make_shared<Records>(read_records(job.records_path));
+  if (job.options.plan == nullptr) return;
+  const auto missing = records_missing_from(*job.options.plan, *job.options.records);
+  if (!missing.empty()) {
+    throw UsageError(concat("the plan lacks the recorded ", join(missing, ", "),
+                            "; make it again with `epweave plan --records`"));
+  }
+}
+
+int run_job(Job job, const std::vector<std::string>& paths, const SharedFlags& flags) {
+  load_records(job);
   SourceFinder finder(flags.ignore_exclude);
   const std::vector<Source> sources = choose_sources(finder, paths, flags);
 
@@ -51,13 +66,16 @@ int run_job(const Job& job, const std::vector<std::string>& paths, const SharedF
       flags.output_format, {job, job.diff || filters ? messages : output, messages, flags.quiet});
 
   Summary summary;
+  Unmatched unmatched;
   for_each_in_order(sources.size(), [&](std::size_t index) {
     return [&, result = process_file(sources[index], job)] {
       job.diff ? output.write_patch(result.output) : output.write(result.output);
       printer->add(result);
       summary.add(result);
+      unmatched.add(result);
     };
   });
+  for (const FileResult& result : unmatched.results(job)) printer->add(result);
   printer->finish(summary);
   return summary.exit_code(job);
 }
@@ -99,6 +117,11 @@ Option diff_option(Job& job) {
 
 Option check_option(Job& job) {
   return {"--check", &job.check, "List the files that would change, and write nothing"};
+}
+
+Option records_option(Job& job) {
+  return {"--records", &job.records_path, "Go by what `python -m epweave record` saw, not by rules",
+          "FILE"};
 }
 
 Option strict_option(Job& job) {

@@ -15,6 +15,7 @@ Command source_command(Command command, std::shared_ptr<const Job> job);
 
 Option diff_option(Job& job);
 Option check_option(Job& job);
+Option records_option(Job& job);
 Option strict_option(Job& job);
 
 }  // namespace epweave

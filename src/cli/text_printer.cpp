@@ -41,7 +41,7 @@ class TextPrinter final : public Printer {
     for (std::size_t i = 0; i < result.findings.size(); ++i) {
       print_finding(setup_.messages, result, i);
     }
-    if (result.status == FileStatus::kChanged) announce_change(*result.source);
+    if (result.status == FileStatus::kChanged) announce_change(result);
   }
 
   void finish(const Summary& summary) override {
@@ -49,7 +49,18 @@ class TextPrinter final : public Printer {
   }
 
  private:
-  void announce_change(const Source& source) const {
+  static std::string patch_lines(const BlockSummary& block) {
+    std::string text;
+    for (const Patch& patch : block.patches) {
+      text += printable(concat("  ", patch.module, ": ", patch.class_name, ", ",
+                               name_of(patch.kind), ", as ", patch.source_form)) +
+              '\n';
+    }
+    return text;
+  }
+
+  void announce_change(const FileResult& result) const {
+    const Source& source = *result.source;
     const Job& job = setup_.job;
     if (setup_.quiet || job.diff || (job.writes() && source.from_standard_input)) return;
     const bool reverts = job.action == Action::kRevert;
@@ -57,6 +68,7 @@ class TextPrinter final : public Printer {
                                             : (reverts ? "Reverted" : "Rewrote");
     setup_.results.write(
         concat(verb, ' ', setup_.results.tinted(Tint::kBold, printable(source.name)), '\n'));
+    for (const BlockSummary& block : result.blocks) setup_.results.write(patch_lines(block));
   }
 
   // Here a warning is part of the answer, so it goes with the results, after its block.
@@ -88,7 +100,7 @@ class TextPrinter final : public Printer {
                                region.rule));
       text += '\n';
     }
-    console.write(text);
+    console.write(text + patch_lines(block));
   }
 
   static void print_finding(const Console& console, const FileResult& result, std::size_t index) {

@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "contract/boundary.h"
 #include "contract/region.h"
 #include "text/span.h"
 
@@ -46,12 +47,15 @@ struct SplitComprehension {
   Span clauses;
 };
 
+// A declared boundary: the runtime takes over the whole call.
+struct WholeMethod {};
+
 struct Region {
   RegionKind kind = RegionKind::kRouted;
   std::string experts;
   std::string rule;
   std::size_t offset = 0;
-  std::variant<StackedCall, SplitLoop, SplitComprehension> site;
+  std::variant<StackedCall, SplitLoop, SplitComprehension, WholeMethod> site;
 };
 
 struct MethodContract {
@@ -66,6 +70,14 @@ struct MethodContract {
 
 struct BlockContract {
   std::vector<MethodContract> methods;  // Empty when the class is no MoE block.
+  std::vector<BoundModule> declared;
+};
+
+// What a rewritten block says of itself. It holds until something newer is said, so that a block
+// stays current without the rule, settings or records that it was first rewritten from.
+struct StandingFacts {
+  std::vector<RegionSummary> regions;
+  std::vector<BoundModule> declared;
 };
 
 }  // namespace epweave

@@ -58,4 +58,19 @@ inline constexpr Code kStillReferenced{"EP304", "other code uses a generated nam
 inline constexpr Code kSelfCheck{"EP305", "the rewrite failed its own check",
                                  "nothing was written; please report this with the class's source"};
 
+inline constexpr Code kDisagreement{
+    "EP401", "boundaries disagree",
+    "give them one compute function and one set of placements, or classes of their own"};
+inline constexpr Code kNoRegion{
+    "EP402", "no expert region where one was asked for",
+    "name the `experts` attribute, or give the boundary a `local_compute_fn`"};
+inline constexpr Code kNoForward{
+    "EP403", "no forward to split",
+    "name the class that defines `forward`, or record the model again"};
+inline constexpr Code kNeverInstalled{
+    "EP404", "the function is not installed as a forward",
+    "bind it in this file, in a statement of its own, with types.MethodType"};
+inline constexpr Code kUnmatched{"EP405", "declaration or record matched nothing",
+                                 "check the name, and that its file is among the paths given"};
+
 }  // namespace epweave::codes

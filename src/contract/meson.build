@@ -1,1 +1,1 @@
-library_sources += files('finding.cpp', 'region.cpp')
+library_sources += files('boundary.cpp', 'finding.cpp', 'region.cpp', 'request.cpp')

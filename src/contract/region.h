@@ -37,11 +37,22 @@ enum class BlockState : std::uint8_t {
 
 std::string_view name_of(BlockState state);
 
+// One module that settings, records or a plan asked for, and what its class was given.
+struct Patch {
+  std::string module;  // "*" for all modules of the class.
+  std::string class_name;
+  RegionKind kind = RegionKind::kRouted;
+  std::string source_form;  // "method" or "bound-function".
+  // True once the class has the toggle: the module needs only to be bound at run time.
+  bool skip_source_lowering = true;
+};
+
 struct BlockSummary {
   std::string class_name;  // Dotted when the class is nested: "Outer.Inner".
   Location location;
   BlockState state = BlockState::kNew;
   std::vector<RegionSummary> regions;
+  std::vector<Patch> patches = {};
 };
 
 }  // namespace epweave

@@ -28,10 +28,10 @@ bool Matcher::may_match(const Definition& definition) const {
   });
 }
 
-BlockContract Matcher::match(const Definition& definition) {
+BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
   const ClassInfo& info = original_(definition);
   ClassContext context = context_of(definition);
-  const std::vector<Candidate> candidates = candidates_of(info, context);
+  const std::vector<Candidate> candidates = candidates_of(info, context, hints);
   context.is_container = std::ranges::any_of(
       candidates, [](const Candidate& candidate) { return candidate.set.name.empty(); });
   return prove_block(info, candidates, context);
@@ -94,7 +94,8 @@ std::string Matcher::fact(std::string_view name, std::string_view attribute, con
   return text;
 }
 
-std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const ClassContext& context) {
+std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const ClassContext& context,
+                                              const Hints& hints) {
   std::vector<Candidate> candidates;
   std::set<std::string_view> settled;
   for (const RuleMatch& match : rules_.matches(*info.tree)) {
@@ -106,31 +107,48 @@ std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const Class
         context.methods.contains(attribute)) {
       continue;
     }
+    const bool named =
+        !attribute.empty() && std::ranges::find(hints.named, attribute) != hints.named.end();
     const Facts facts = [&](std::string_view name) {
+      if (named && name == "attribute") return std::string("experts");
       const Node* capture = match.captures.find(name);
       return capture != nullptr ? std::string(capture->span.of(index_.masked()))
                                 : fact(name, attribute, info, context);
     };
     if (!match.rule->accepts(facts)) continue;
     settled.insert(attribute);
-
-    const bool stacked = match.rule->kind != RegionKind::kLoop;
-    const std::string made_by = attribute.empty() ? facts("bases") : facts("constructor");
-    // Where the called module has regions of its own, the toggle goes on its class.
-    if (stacked && std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
-          return inner != info.definition && is_block(*inner);
-        })) {
-      continue;
-    }
-    const bool keyed = made_by.find("ModuleDict") != std::string::npos;
-    candidates.push_back({.set = {std::string(attribute), stacked, keyed},
-                          .rule = match.rule->name,
-                          .kind = match.rule->kind,
-                          .refusal = match.rule->refusal,
-                          .mention = mention,
-                          .constructed = keyed || made_by.find("ModuleList") != std::string::npos});
+    add_candidate({.set = {.name = std::string(attribute)},
+                   .rule = match.rule->name,
+                   .kind = match.rule->kind,
+                   .refusal = match.rule->refusal,
+                   .mention = mention},
+                  info, context, candidates);
+  }
+  for (const RegionSummary& region : hints.standing) {
+    if (!settled.insert(region.experts).second || region.kind > RegionKind::kLoop) continue;
+    add_candidate({.set = {.name = region.experts},
+                   .rule = "as-rewritten",
+                   .kind = region.kind,
+                   .refusal = {}},
+                  info, context, candidates);
   }
   return candidates;
+}
+
+void Matcher::add_candidate(Candidate candidate, const ClassInfo& info, const ClassContext& context,
+                            std::vector<Candidate>& candidates) {
+  ExpertSet& set = candidate.set;
+  const std::string made_by =
+      fact(set.name.empty() ? "bases" : "constructor", set.name, info, context);
+  set.stacked = candidate.kind != RegionKind::kLoop;
+  set.keyed = made_by.find("ModuleDict") != std::string::npos;
+  candidate.constructed = set.keyed || made_by.find("ModuleList") != std::string::npos;
+  // Where the called module has regions of its own, the toggle goes on its class.
+  const bool delegates =
+      set.stacked && std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
+        return inner != info.definition && is_block(*inner);
+      });
+  if (!delegates) candidates.push_back(std::move(candidate));
 }
 
 }  // namespace epweave

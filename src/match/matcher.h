@@ -21,6 +21,12 @@ struct Candidate {
   bool constructed = false;  // The file shows it to be a container of modules.
 };
 
+// Attributes that hold experts, whatever they are called.
+struct Hints {
+  std::vector<std::string> named;       // Rules see these under the name `experts`.
+  std::vector<RegionSummary> standing;  // These keep their kind where no rule says otherwise.
+};
+
 // Finds the expert regions of one file's classes.
 class Matcher {
  public:
@@ -33,11 +39,14 @@ class Matcher {
   // Whether the class passes the prefilter. Parses nothing.
   [[nodiscard]] bool may_match(const Definition& definition) const;
   // Throws Refusal if the class looks like a MoE block but is not proved safe.
-  BlockContract match(const Definition& definition);
+  BlockContract match(const Definition& definition, const Hints& hints = {});
 
  private:
   [[nodiscard]] ClassContext context_of(const Definition& definition) const;
-  std::vector<Candidate> candidates_of(const ClassInfo& info, const ClassContext& context);
+  std::vector<Candidate> candidates_of(const ClassInfo& info, const ClassContext& context,
+                                       const Hints& hints);
+  void add_candidate(Candidate candidate, const ClassInfo& info, const ClassContext& context,
+                     std::vector<Candidate>& candidates);
   [[nodiscard]] std::vector<const Definition*> classes_named_in(std::string_view masked) const;
   [[nodiscard]] std::string fact(std::string_view name, std::string_view attribute,
                                  const ClassInfo& info, const ClassContext& context) const;

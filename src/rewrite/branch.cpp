@@ -6,6 +6,7 @@
 
 #include "rewrite/source_format.h"
 #include "rewrite/statement_printer.h"
+#include "rewrite/wrapper.h"
 #include "syntax/nodes.h"
 #include "text/lines.h"
 #include "text/strings.h"
@@ -135,6 +136,8 @@ class BranchPrinter : public StatementPrinter {
                });
   }
 
+  void prepare(const Region& /*region*/, const WholeMethod& /*site*/) {}
+
   CallText spell(const Region& region, const MemberCall& call) {
     CallText text{calls_.at(region.experts), {}, {}};
     substitute_text(call.call, output_name_);
@@ -255,7 +258,17 @@ class BranchPrinter : public StatementPrinter {
 }  // namespace
 
 std::string print_branch(const SourceIndex& index, const FunctionInfo& method,
-                         const MethodContract& contract, const Layout& layout) {
+                         const MethodContract& contract, const Layout& layout,
+                         std::string_view original) {
+  if (!contract.regions.empty() &&
+      std::holds_alternative<WholeMethod>(contract.regions.front().site)) {
+    const std::string indent = layout.body_indent + layout.unit;
+    std::vector<std::string> arguments = forwarded_arguments(method, 1);
+    arguments.insert(arguments.begin(), concat(method.receiver, '.', original));
+    const std::string head =
+        concat("return ", method.receiver, '.', format::kBoundary, ".declared");
+    return concat(indent, layout.call(indent, head, arguments), layout.newline);
+  }
   BranchPrinter printer(index, method, contract, layout);
   printer.run(layout.body_indent + layout.unit);
   return printer.output();

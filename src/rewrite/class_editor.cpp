@@ -66,35 +66,22 @@ void ClassEditor::find_splits() {
   for (const FunctionInfo& method : info_.methods) {
     const auto marker = find_marker(index_, *method.definition);
     if (!marker) continue;
-    if (marker->version > format::kVersion) {
-      throw Refusal(codes::kNewerFormat, marker->span.begin,
-                    concat("this wrapper is in format ", marker->version));
-    }
     const FunctionInfo* original = info_.method(marker->original);
-    const bool usable = original != nullptr && !find_marker(index_, *original->definition) &&
-                        std::ranges::find(splits_, original, &Split::original) == splits_.end() &&
-                        index_.indent_of(index_.lines()[original->definition->header_line]) ==
-                            index_.indent_of(index_.lines()[method.definition->header_line]);
-    if (!usable) {
-      throw Refusal(codes::kBrokenSplit, marker->span.begin,
-                    concat('`', method.name, "` was generated from `", marker->original,
-                           "`, which is no longer beside it"));
-    }
-    splits_.push_back({&method, original, marker});
+    if (std::ranges::find(splits_, original, &Split::original) != splits_.end()) original = nullptr;
+    check_split(index_, splits_.emplace_back(Split{&method, original, marker}));
   }
   // The header still tells of a wrapper whose marker, or whole self, was deleted.
-  for (const auto& entry : header_.entries(format::kRegionsAttribute)) {
-    if (entry.empty() || split_of(entry.front()) != nullptr) continue;
-    const FunctionInfo* wrapper = info_.method(entry.front());
-    const FunctionInfo* original =
-        info_.method(own_name_for(entry.front(), info_.definition->name));
-    if (original == nullptr) original = info_.method(plain_name_for(entry.front()));
+  for (const RegionSummary& entry : standing().regions) {
+    if (split_of(entry.method) != nullptr) continue;
+    const FunctionInfo* wrapper = info_.method(entry.method);
+    const FunctionInfo* original = info_.method(own_name_for(entry.method, info_.definition->name));
+    if (original == nullptr) original = info_.method(plain_name_for(entry.method));
     if (original == nullptr ||
         std::ranges::find(splits_, original, &Split::original) != splits_.end())
       continue;
     if (wrapper == nullptr) {
       throw Refusal(codes::kBrokenSplit, original->node->span.begin,
-                    concat('`', original->name, "` has lost its wrapper `", entry.front(), '`'));
+                    concat('`', original->name, "` has lost its wrapper `", entry.method, '`'));
     }
     if (mentions(*wrapper->node, format::kToggle))
       splits_.push_back({wrapper, original, std::nullopt});
@@ -167,7 +154,7 @@ Wrapper ClassEditor::wrapper_for(const FunctionInfo& method, const MethodContrac
   return make_wrapper(index_, method, layout,
                       {.original = original,
                        .condition = concat(method.receiver, '.', format::kToggle),
-                       .branch = print_branch(index_, method, contract, layout),
+                       .branch = print_branch(index_, method, contract, layout, original),
                        .fallback = concat(method.receiver, '.', original),
                        .arguments = forwarded_arguments(method, 1)});
 }
@@ -191,10 +178,9 @@ void ClassEditor::check_names_are_free() const {
   }
 }
 
-ClassChange ClassEditor::apply(const BlockContract& block) const {
-  if (block.methods.empty()) return revert(block);
+Change ClassEditor::apply(const BlockContract& block) const {
   check_names_are_free();
-  ClassChange change;
+  Change change;
   change.hand_edit = header_.edited();
   header_.write(block, change.edits);
   for (const MethodContract& contract : block.methods) {
@@ -206,11 +192,7 @@ ClassChange ClassEditor::apply(const BlockContract& block) const {
       change.edits.push_back(split_function(index_, method, fresh, name));
       continue;
     }
-    if (!method.decorators.empty()) {
-      throw Refusal(codes::kBrokenSplit, method.decorators.front()->span.begin,
-                    concat("a decorator on `", split->original->name,
-                           "` would not run under EP; move it to `", method.name, '`'));
-    }
+    check_undecorated(*split);
     const Freshness state = freshness(index_, *split, &fresh);
     if (state == Freshness::kCurrent) continue;
     if (state == Freshness::kEdited) change.hand_edit = split->wrapper->node;
@@ -229,14 +211,12 @@ ClassChange ClassEditor::apply(const BlockContract& block) const {
     check_unreferenced(index_, split, info_.definition->span, {});
     unsplit(index_, split, change.edits);
   }
-  if (is_rewritten())
-    change.state = change.edits.empty() ? BlockState::kCurrent : BlockState::kStale;
-  if (change.hand_edit != nullptr) change.state = BlockState::kEdited;
+  change.settle(header_.exists() || !splits_.empty());
   return change;
 }
 
-ClassChange ClassEditor::revert(const BlockContract& block) const {
-  ClassChange change;
+Change ClassEditor::revert(const BlockContract& block) const {
+  Change change;
   change.hand_edit = header_.edited();
   for (const Split& split : splits_) {
     std::optional<Wrapper> fresh;

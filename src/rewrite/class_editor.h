@@ -1,22 +1,14 @@
 #pragma once
 
-#include <deque>
 #include <vector>
 
-#include "contract/block.h"
 #include "rewrite/class_header.h"
+#include "rewrite/editor.h"
 #include "rewrite/split.h"
 
 namespace epweave {
 
-struct ClassChange {
-  BlockState state = BlockState::kNew;
-  std::vector<Edit> edits;
-  const Node* hand_edit = nullptr;  // Generated code that these edits would discard.
-};
-
-// One class as it stands, split or not, and the edits that bring it to another state.
-class ClassEditor {
+class ClassEditor final : public Editor {
  public:
   // Throws Refusal if what an earlier run left cannot be understood.
   ClassEditor(const SourceIndex& index, const Definition& definition);
@@ -24,17 +16,11 @@ class ClassEditor {
   // Whether the class shows signs of a rewrite. Parses nothing.
   static bool looks_rewritten(const SourceIndex& index, const Definition& definition);
 
-  [[nodiscard]] bool is_rewritten() const { return header_.exists() || !splits_.empty(); }
-  [[nodiscard]] const ClassHeader& header() const { return header_; }
-  // The class as its author wrote it: no wrappers, and each original under its public name.
-  [[nodiscard]] const ClassInfo& original() const { return original_; }
-
-  // Splits exactly the contract's methods. Throws Refusal.
-  [[nodiscard]] ClassChange apply(const BlockContract& block) const;
-  // Removes all generated code. `block` only helps to tell a fixer's work from a hand edit.
-  [[nodiscard]] ClassChange revert(const BlockContract& block) const;
-  // The edits of revert(), with no checks.
-  void undo(std::vector<Edit>& edits) const;
+  [[nodiscard]] const ClassInfo& original() const override { return original_; }
+  [[nodiscard]] StandingFacts standing() const override { return header_.standing(); }
+  [[nodiscard]] Change apply(const BlockContract& block) const override;
+  [[nodiscard]] Change revert(const BlockContract& block) const override;
+  void undo(std::vector<Edit>& edits) const override;
 
  private:
   void find_splits();

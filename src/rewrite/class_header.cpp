@@ -5,6 +5,7 @@
 
 #include "contract/codes.h"
 #include "contract/refusal.h"
+#include "rewrite/description.h"
 #include "rewrite/source_format.h"
 #include "syntax/nodes.h"
 #include "text/lines.h"
@@ -14,7 +15,6 @@ namespace epweave {
 namespace {
 
 constexpr std::string_view kConstants = "__constants__";
-constexpr std::size_t kLongestTable = 84;
 
 const Node* assignment_in(const Node& statement) {
   if (!statement.is("expression_statement")) return nullptr;
@@ -30,36 +30,6 @@ std::string_view assigned_name(const Node& statement) {
 
 std::string_view assigned_text(const Node& statement) {
   return unparenthesized(assignment_in(statement)->get("right")).text;
-}
-
-// Header lines hold only names, so dropping what formatters change leaves their meaning.
-std::string essence(std::string_view text) {
-  std::string kept;
-  for (const char byte : text) {
-    if (byte == '\'' || byte == '"') {
-      kept += '"';
-    } else if (std::string_view(" \t\r\n\\,").find(byte) == std::string_view::npos) {
-      kept += byte;
-    }
-  }
-  return kept;
-}
-
-void add_table(std::string_view name, const std::vector<std::vector<std::string>>& entries,
-               std::vector<std::string>& lines) {
-  std::vector<std::string> rows;
-  for (const auto& entry : entries) {
-    std::string row = concat("(\"", join(entry, "\", \""), "\")");
-    if (std::ranges::find(rows, row) == rows.end()) rows.push_back(std::move(row));
-  }
-  const std::string whole = concat(name, " = (", join(rows, ", "), rows.size() == 1 ? ",)" : ")");
-  if (whole.size() <= kLongestTable) {
-    lines.push_back(whole);
-    return;
-  }
-  lines.push_back(concat(name, " = ("));
-  for (const std::string& row : rows) lines.push_back(concat("    ", row, ','));
-  lines.emplace_back(")");
 }
 
 bool uses_torchscript(std::string_view masked) {
@@ -103,19 +73,13 @@ const LogicalLine& ClassHeader::line_of(const Node& statement) const {
   return index_.lines()[index_.line_at(statement.span.begin)];
 }
 
-std::vector<std::vector<std::string>> ClassHeader::entries(std::string_view attribute) const {
-  std::vector<std::vector<std::string>> found;
-  for (const Node* statement : statements_) {
-    if (assigned_name(*statement) != attribute) continue;
-    for (const Node* row : unparenthesized(assignment_in(*statement)->get("right")).children) {
-      std::vector<std::string>& entry = found.emplace_back();
-      for (const Node* text : find_in_scope(*row, {"string"})) {
-        const Span content{text->children.front()->span.end, text->children.back()->span.begin};
-        entry.emplace_back(content.of(index_.source()));
-      }
-    }
-  }
-  return found;
+StandingFacts ClassHeader::standing() const {
+  const auto table = [&](std::string_view attribute) {
+    const auto found = std::ranges::find(
+        statements_, attribute, [](const Node* statement) { return assigned_name(*statement); });
+    return found == statements_.end() ? std::string_view() : (*found)->text;
+  };
+  return read_description(table(format::kRegionsAttribute), table(format::kBoundariesAttribute));
 }
 
 const Node* ClassHeader::edited() const {
@@ -133,15 +97,8 @@ const Node* ClassHeader::edited() const {
 }
 
 std::vector<std::string> ClassHeader::lines_for(const BlockContract& block) const {
-  std::vector<std::string> lines{concat(format::kToggle, " = False"),
-                                 concat(format::kVersionAttribute, " = ", format::kVersion)};
-  std::vector<std::vector<std::string>> regions;
-  for (const MethodContract& method : block.methods) {
-    for (const Region& region : method.regions) {
-      regions.push_back({method.name, std::string(name_of(region.kind)), region.experts});
-    }
-  }
-  add_table(format::kRegionsAttribute, regions, lines);
+  std::vector<std::string> lines = description_lines(block, "");
+  lines.insert(lines.begin(), concat(format::kToggle, " = False"));
   // TorchScript skips the EP branch only if it knows that the toggle is constant.
   if (uses_torchscript(index_.masked())) {
     lines.push_back(own_constants_ != nullptr
@@ -154,7 +111,7 @@ std::vector<std::string> ClassHeader::lines_for(const BlockContract& block) cons
 bool ClassHeader::says(const std::vector<std::string>& lines) const {
   std::string text;
   for (const Node* statement : statements_) text += line_of(*statement).whole.of(index_.source());
-  return essence(text) == essence(join(lines, ""));
+  return same_description(text, join(lines, ""));
 }
 
 void ClassHeader::write(const BlockContract& block, std::vector<Edit>& edits) const {

@@ -16,8 +16,7 @@ class ClassHeader {
   ClassHeader(const SourceIndex& index, const ClassInfo& info);
 
   [[nodiscard]] bool exists() const { return !statements_.empty(); }
-  // The strings in each tuple of one of its attributes.
-  [[nodiscard]] std::vector<std::vector<std::string>> entries(std::string_view attribute) const;
+  [[nodiscard]] StandingFacts standing() const;
   // A statement that is no longer as it was generated, or null.
   [[nodiscard]] const Node* edited() const;
 

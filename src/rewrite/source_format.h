@@ -13,6 +13,10 @@ inline constexpr std::string_view kRegionsAttribute = "_ep_regions";
 inline constexpr std::string_view kBoundariesAttribute = "_ep_declared";
 inline constexpr std::string_view kBoundary = "_ep_boundary";
 
+// A function bound to instances: `fn` keeps its text as `fn_hp_impl`, bound as `_forward_impl`.
+inline constexpr std::string_view kBoundSuffix = "_hp_impl";
+inline constexpr std::string_view kBoundOriginal = "_forward_impl";
+
 // A whole marker: "# epweave: generated from _forward_impl; edit that instead. v1 0a1b2c-3d4e5f"
 inline constexpr std::string_view kMarkerStart = "# epweave: generated from ";
 inline constexpr std::string_view kMarkerAdvice = "; edit that instead.";

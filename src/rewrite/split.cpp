@@ -4,7 +4,7 @@
 
 #include "contract/codes.h"
 #include "contract/refusal.h"
-#include "syntax/nodes.h"
+#include "rewrite/source_format.h"
 #include "text/lines.h"
 #include "text/strings.h"
 
@@ -16,8 +16,10 @@ const LogicalLine& def_line(const SourceIndex& index, const FunctionInfo& functi
 }
 
 // Without the decorators.
-Span own_lines(const SourceIndex& index, const FunctionInfo& function) {
-  return {def_line(index, function).whole.begin, function.definition->span.end};
+Span generated_lines(const SourceIndex& index, const Split& split) {
+  return {def_line(index, *split.wrapper).whole.begin, split.trailer.empty()
+                                                           ? split.wrapper->definition->span.end
+                                                           : split.trailer.back().whole.end};
 }
 
 std::size_t blank_lines_between(const FunctionInfo& function) {
@@ -41,8 +43,32 @@ Edit trimmed(std::string_view source, Edit edit) {
 
 }  // namespace
 
+void check_split(const SourceIndex& index, const Split& split) {
+  const std::size_t at = split.marker ? split.marker->span.begin : split.wrapper->node->span.begin;
+  if (split.marker && split.marker->version > format::kVersion) {
+    throw Refusal(codes::kNewerFormat, at,
+                  concat("this wrapper is in format ", split.marker->version));
+  }
+  if (split.original == nullptr || split.original == split.wrapper ||
+      find_marker(index, *split.original->definition) ||
+      index.indent_of(def_line(index, *split.original)) !=
+          index.indent_of(def_line(index, *split.wrapper))) {
+    throw Refusal(
+        codes::kBrokenSplit, at,
+        concat("the original of the generated `", split.wrapper->name, "` is no longer beside it"));
+  }
+}
+
+void check_undecorated(const Split& split) {
+  if (split.original->decorators.empty()) return;
+  throw Refusal(codes::kBrokenSplit, split.original->decorators.front()->span.begin,
+                concat("a decorator on `", split.original->name,
+                       "` would not run under EP; move it to `", split.wrapper->name, '`'));
+}
+
 Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper* fresh) {
-  if (!split.marker) return Freshness::kEdited;
+  const Span trailer{split.wrapper->definition->span.end, generated_lines(index, split).end};
+  if (!split.marker || !index.comments_in(trailer).empty()) return Freshness::kEdited;
   const FunctionForm form = form_of(index, *split.wrapper);
   if (fresh != nullptr && form == fresh->form) return Freshness::kCurrent;
   const bool head_intact = fingerprint(form.head) == split.marker->head ||
@@ -67,18 +93,19 @@ Edit split_function(const SourceIndex& index, const FunctionInfo& function, cons
 }
 
 Edit replace_wrapper(const SourceIndex& index, const Split& split, const Wrapper& wrapper) {
-  return trimmed(index.source(), {own_lines(index, *split.wrapper), wrapper.text});
+  return trimmed(index.source(), {generated_lines(index, split), wrapper.text});
 }
 
 void unsplit(const SourceIndex& index, const Split& split, std::vector<Edit>& edits) {
   const std::string_view source = index.source();
   const Definition& wrapper = *split.wrapper->definition;
   const Definition& original = *split.original->definition;
-  Span removed = own_lines(index, *split.wrapper);
+  Span removed = generated_lines(index, split);
   for (std::size_t i = 0; i < blank_lines_between(*split.wrapper); ++i) {
     if (is_blank_line(source, removed.end)) removed.end = next_line(source, removed.end);
   }
-  const bool adjacent = index.line_at(original.span.begin) == wrapper.end_line;
+  const bool adjacent =
+      index.line_at(original.span.begin) == wrapper.end_line + split.trailer.size();
   if (!adjacent) {  // The two were moved apart, so the decorators must go to the original.
     const Span decorators{wrapper.span.begin, removed.begin};
     edits.push_back(

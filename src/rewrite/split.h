@@ -14,7 +14,13 @@ struct Split {
   const FunctionInfo* wrapper = nullptr;
   const FunctionInfo* original = nullptr;
   std::optional<Marker> marker;
+  std::span<const LogicalLine> trailer = {};  // Generated lines that follow the wrapper.
 };
+
+// Throws Refusal if the wrapper is of a newer format, or the original is missing or out of place.
+void check_split(const SourceIndex& index, const Split& split);
+// Throws Refusal if the original has a decorator, which the EP branch would bypass.
+void check_undecorated(const Split& split);
 
 enum class Freshness : std::uint8_t { kCurrent, kStale, kEdited };
 

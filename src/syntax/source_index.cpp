@@ -186,8 +186,10 @@ const Tree& SourceIndex::parse(Span span) const {
   return trees_.emplace_back(source_, masked(), span);
 }
 
-FunctionInfo SourceIndex::describe_function(const Definition& definition, const Node& node) const {
+FunctionInfo SourceIndex::describe_function(const Definition& definition, const Tree& tree) const {
+  const Node& node = node_of(definition, tree.root());
   FunctionInfo info;
+  info.tree = &tree;
   info.name = definition.name;
   info.definition = &definition;
   info.node = &node;
@@ -228,7 +230,7 @@ const ClassInfo& SourceIndex::class_info(const Definition& definition) const {
   if (const Node* bases = info.node->find("superclasses")) info.bases = bases->children;
   for (const Definition* member : definition.members) {
     if (member->is_class) continue;
-    info.methods.push_back(describe_function(*member, node_of(*member, *info.node)));
+    info.methods.push_back(describe_function(*member, *info.tree));
     collect_attributes(info.methods.back(), info.attributes);
   }
   return class_infos_.emplace(&definition, std::move(info)).first->second;
@@ -238,8 +240,8 @@ const FunctionInfo& SourceIndex::function_info(const Definition& definition) con
   if (const auto known = function_infos_.find(&definition); known != function_infos_.end()) {
     return known->second;
   }
-  const Node& node = node_of(definition, parse(definition.span).root());
-  return function_infos_.emplace(&definition, describe_function(definition, node)).first->second;
+  const Tree& tree = parse(definition.span);
+  return function_infos_.emplace(&definition, describe_function(definition, tree)).first->second;
 }
 
 std::size_t SourceIndex::line_at(std::size_t offset) const {

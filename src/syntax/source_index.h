@@ -38,6 +38,7 @@ struct Parameter {
 struct FunctionInfo {
   std::string_view name;
   const Definition* definition = nullptr;
+  const Tree* tree = nullptr;
   const Node* node = nullptr;
   const Node* docstring = nullptr;  // The statement.
   std::vector<const Node*> decorators;
@@ -104,7 +105,7 @@ class SourceIndex {
  private:
   void outline();
   [[nodiscard]] FunctionInfo describe_function(const Definition& definition,
-                                               const Node& node) const;
+                                               const Tree& tree) const;
 
   std::string_view source_;
   LexedSource lexed_;

@@ -14,8 +14,9 @@ from layouts import vary
 SEEDS = int(os.environ.get("EPWEAVE_LAYOUT_SEEDS", "12"))
 
 
-def classes_of(source):
-    found = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ClassDef)]
+def definitions_of(source):
+    kinds = (ast.ClassDef, ast.FunctionDef)
+    found = [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
     return re.sub(r"chosen_\w+", "chosen", "\n".join(map(ast.unparse, found)))
 
 
@@ -27,7 +28,7 @@ def test_every_layout_gives_the_result_of_a_clean_file(project, blocks):
     rewritten = project.check_invariants(sources)
     for name, source in rewritten.items():
         compile(source, name, "exec")
-        assert classes_of(source) == classes_of(rewritten[name.rpartition("-")[2]]), name
+        assert definitions_of(source) == definitions_of(rewritten[name.rpartition("-")[2]]), name
 
 
 def test_a_rewrite_only_adds_lines(project, blocks):

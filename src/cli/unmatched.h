@@ -1,0 +1,29 @@
+#pragma once
+
+#include <deque>
+#include <set>
+#include <vector>
+
+#include "cli/job.h"
+#include "cli/process.h"
+
+namespace epweave {
+
+// Notes which declarations and records a run used, to warn of the rest when it ends.
+class Unmatched {
+ public:
+  void add(const FileResult& result);
+  // One result for each settings or records file that has unused entries. They point into this.
+  std::vector<FileResult> results(const Job& job);
+
+ private:
+  void add_result(const std::string& path, std::vector<Finding> findings,
+                  std::vector<FileResult>& results);
+
+  std::vector<const Project*> projects_;
+  std::set<const Declaration*> declarations_;
+  std::set<const BlockRecord*> records_;
+  std::deque<Source> sources_;
+};
+
+}  // namespace epweave
