@@ -89,8 +89,13 @@ def line_ends(text, rng):
 def encode(text, rng):
     # In GBK and Shift JIS, the last byte of these characters is a backslash.
     name, word = rng.choice(
-        [("utf-8", "größe"), ("utf-8-sig", "größe"), ("latin-1", "größe")]
-        + [("gbk", "癨"), ("shift_jis", "表")]
+        [
+            ("utf-8", "größe"),
+            ("utf-8-sig", "größe"),
+            ("latin-1", "größe"),
+            ("gbk", "癨"),
+            ("shift_jis", "表"),
+        ]
     )
     text = re.sub(r"\bchosen\b", f"chosen_{word}", text)
     coding = "" if name.startswith("utf") else f"# -*- coding: {name} -*-\n"

@@ -57,7 +57,7 @@ CALL = "return self.experts(x, index, weights)"
 
 
 def test_multi_line_strings_keep_their_content(project):
-    body = f'text = """one\n|  two\n|        three"""\njoined = "a\\\n|        b"\n{CALL}, text, joined'
+    body = f'text = """one\n|  two\n|        three"""\njoined = "a\\\n|        b"\n{CALL}'
     strings = [
         node.value
         for node in ast.walk(ast.parse(project.rewrite(block(body))))

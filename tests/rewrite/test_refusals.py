@@ -38,7 +38,9 @@ def test_other_code_is_passed_over_in_silence(project, repository):
 def test_every_code_is_documented(repository):
     def codes(*patterns):
         files = [path for pattern in patterns for path in repository.glob(pattern)]
-        return {code for path in files for code in re.findall(r'["|] ?(EP\d{3})\b', path.read_text())}
+        return {
+            code for path in files for code in re.findall(r'["|] ?(EP\d{3})\b', path.read_text())
+        }
 
     assert codes("src/**/*.h", "src/**/*.cpp") == codes("docs/codes.md")
 

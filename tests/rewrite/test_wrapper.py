@@ -1,4 +1,4 @@
-"""The wrapper calls through faithfully, and stays current as people and formatters edit the file."""
+"""The wrapper calls through faithfully, and stays current as people and formatters edit it."""
 
 import inspect
 import shutil

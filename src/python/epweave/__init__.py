@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._boundary import local_experts as local_experts
     from ._clipping import clip_grad_norm_ as clip_grad_norm_
     from ._errors import ExpertParallelError as ExpertParallelError
     from ._gradients import reduce_gradients as reduce_gradients
@@ -21,6 +22,7 @@ _EXPORTS = {
     "clip_grad_norm_": "_clipping",
     "expert_parameters": "_parallel_model",
     "full_state_dict": "_state",
+    "local_experts": "_boundary",
     "parallelize": "_parallelize",
     "reduce_gradients": "_gradients",
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _forms
+from . import _declared, _forms
 from ._errors import refusal
 from ._listed_weights import ListedWeights
 from ._stacked_weights import StackedWeights
@@ -23,6 +23,10 @@ class FoundSet:
     kind: str
     weights: ListedWeights | StackedWeights
 
+    @property
+    def is_listed(self) -> bool:
+        return isinstance(self.weights, ListedWeights)
+
 
 @dataclass
 class Block:
@@ -30,10 +34,23 @@ class Block:
     label: str
     module: nn.Module
     sets: dict[nn.Module, FoundSet | None]  # None: it is or holds a rewritten block itself.
+    contract: _declared.Contract | None = None
 
 
-def rewritten_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if "_ep_regions" in vars(base)]
+def rewritten_parts(module: nn.Module) -> list[Any]:
+    """What describes the module: a function bound to it as `forward`, and its classes."""
+    own: Any = vars(module).get("forward")
+    bound = getattr(inspect.unwrap(own, stop=inspect.ismethod), "__func__", None)
+    parts = (bound, *type(module).__mro__)
+    return [part for part in parts if "_ep_regions" in getattr(part, "__dict__", ())]
+
+
+def weights_of(module: nn.Module, attribute: str, label: str) -> ListedWeights | StackedWeights:
+    """For experts that no rule has told the kind of."""
+    experts = _attribute(module, attribute)
+    if isinstance(experts, (nn.ModuleList, nn.ModuleDict)):
+        return ListedWeights(experts, label, is_block=not attribute)
+    return StackedWeights(experts, label)
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
@@ -42,17 +59,21 @@ def find_blocks(model: nn.Module) -> list[Block]:
     known: dict[nn.Module, FoundSet] = {}
     inside_experts: set[nn.Module] = set()
     for name, module in model.named_modules():
-        classes = rewritten_classes(type(module))
+        parts = rewritten_parts(module)
         # A block inside a listed expert lives whole on that expert's rank.
-        if not classes or module in inside_experts:
+        if not parts or module in inside_experts:
             continue
         block = Block(name, _label(name, module), module, {})
-        regions = [region for cls in classes for region in _regions(block, cls)]
+        regions = [region for part in parts for region in _regions(block, part)]
         for _, kind, attribute in regions:
+            if kind in _declared.KINDS and not (
+                attribute and block.contract and block.contract.compute_fn
+            ):
+                continue
             experts = _attribute(module, attribute)
             if experts is None or experts in block.sets:
                 continue
-            if kind != LOOP and any(rewritten_classes(type(m)) for m in _modules(experts)):
+            if kind in _forms.KINDS and any(map(rewritten_parts, _modules(experts))):
                 block.sets[experts] = None
                 continue
             if experts not in known:
@@ -60,7 +81,7 @@ def find_blocks(model: nn.Module) -> list[Block]:
             block.sets[experts] = known[experts]
             if isinstance(weights := known[experts].weights, ListedWeights):
                 inside_experts.update(m for key in weights.keys for m in weights[key].modules())
-        if block.sets:
+        if block.sets or block.contract:
             _check_instance(block, [method for method, _, _ in regions])
             blocks.append(block)
     if not blocks:
@@ -93,21 +114,27 @@ def _attribute(module: Any, dotted: str) -> Any:
     return module
 
 
-def _regions(block: Block, cls: type) -> list[tuple[str, str, str]]:
-    version = vars(cls).get("_ep_format", FORMAT)
-    regions = list(vars(cls)["_ep_regions"])
-    if version > FORMAT or any(kind not in (LOOP, *_forms.KINDS) for _, kind, _ in regions):
+def _regions(block: Block, part: Any) -> list[tuple[str, str, str]]:
+    """Also notes the block's contract, if this part declares one for it."""
+    version = vars(part).get("_ep_format", FORMAT)
+    regions = list(vars(part)["_ep_regions"])
+    kinds = (LOOP, *_forms.KINDS, *_declared.KINDS)
+    if version > FORMAT or any(kind not in kinds for _, kind, _ in regions):
         raise refusal(
             block.label,
             f"it was rewritten by a newer epweave (format {version}; this one reads {FORMAT})",
             "Upgrade epweave, or revert and rewrite the file with this version",
         )
+    if "_ep_declared" in vars(part) and block.contract is None:
+        block.contract = _declared.Contract.for_module(vars(part)["_ep_declared"], block.name)
     return regions
 
 
 def _found_set(block: Block, kind: str, attribute: str, experts: nn.Module) -> FoundSet:
     name = ".".join(filter(None, (block.name, attribute)))
     label = _label(name, block.module)
+    if kind in _declared.KINDS:
+        return FoundSet(name, kind, weights_of(block.module, attribute, label))
     if kind == LOOP:
         return FoundSet(name, kind, ListedWeights(experts, label, is_block=not attribute))
     return FoundSet(name, kind, StackedWeights(experts, label))

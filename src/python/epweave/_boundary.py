@@ -2,6 +2,7 @@
 
     boundary.call(self.experts, *args, **kwargs)    # in place of self.experts(*args, **kwargs)
     calls = boundary.begin(self.experts)            # for loops and conditional calls: see Calls
+    boundary.declared(self._forward_impl, *args, **kwargs)    # a declared boundary's whole forward
 
 Rewritten files outlive this package's versions, so these names and their meaning are fixed.
 """
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ._calls import Calls
+from ._declared import Declared
 from ._errors import refusal
 from ._expert_set import ExpertSet
 from ._layout import Layout
@@ -28,6 +30,7 @@ class Boundary:
         self.layout = layout
         self.sets = sets  # None where the module is or holds a rewritten block of its own.
         self.on_entry: list[Callable[[], None]] = []  # Run before each use of a set.
+        self.contract: Declared | None = None
         self._loose: list[Tensor] = []  # Tokens that a method's result had no tensor to carry.
 
     @torch.compiler.disable
@@ -40,6 +43,15 @@ class Boundary:
     @torch.compiler.disable
     def begin(self, experts: nn.Module | None) -> Calls:
         return Calls(None if experts is None else self._find(experts), self._loose)
+
+    @torch.compiler.disable
+    def declared(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.contract is None:  # The toggle is on for a region in another method.
+            return original(*args, **kwargs)
+        for step in self.on_entry:
+            step()
+        sets = [expert_set for expert_set in self.sets.values() if expert_set is not None]
+        return self.contract(original.__self__, sets, original, (args, kwargs))
 
     def tie_loose_ends(self, block: nn.Module, args: Any, output: Any) -> Any:
         """A forward hook, for helper methods that leave their result in an argument."""
@@ -66,3 +78,18 @@ class Boundary:
             "a parallel model cannot be copied or pickled, as this rank has only some experts",
             "Copy the model before parallelize, or save epweave.full_state_dict(model)",
         )
+
+
+def local_experts(block: nn.Module) -> tuple[int, ...]:
+    """The numbers of the block's experts that this rank holds, ascending.
+
+    For a `local_compute_fn`: row i of a sliced weight belongs to the i-th of these.
+    """
+    boundary = vars(block).get("_ep_boundary")
+    for expert_set in filter(None, boundary.sets.values() if boundary else ()):
+        return tuple(expert_set.placement.held[expert_set.channel.rank])
+    raise refusal(
+        type(block).__name__,
+        "it has no sharded experts",
+        "Pass a block of a parallel model, whose boundary names its `experts`",
+    )

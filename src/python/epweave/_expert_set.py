@@ -128,7 +128,7 @@ class ExpertSet(abc.ABC):
             loads=loads or [0] * len(self.placement.owners),
             serve=functools.partial(self._serve_on, terms),
             replies=self.predict(terms, outgoing, backward),
-            before_backward=self._undo_averaging,
+            before_backward=self.undo_averaging,
         )
         return self.launch(exchange)
 
@@ -151,7 +151,7 @@ class ExpertSet(abc.ABC):
         own = outgoing[0].tensors[0] if outgoing else next(self.weights.module.parameters(), None)
         return torch.device(terms.device) if own is None else own.device
 
-    def _undo_averaging(self) -> None:
+    def undo_averaging(self) -> None:
         """More is about to be added to averaged gradients, so they become sums again."""
         for gradient in self.averaged.values():
             gradient.detach().mul_(self.channel.size)

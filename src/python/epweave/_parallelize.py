@@ -12,9 +12,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ._blocks import LOOP, Block, FoundSet, find_blocks, rewritten_classes
+from ._blocks import Block, FoundSet, find_blocks, rewritten_parts
 from ._boundary import Boundary
 from ._collective import CollectiveExecutor
+from ._declared import Declared
 from ._dense import sum_over_the_sequence
 from ._errors import refusal
 from ._exchange import Executor
@@ -93,9 +94,10 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
                 "parallelize", f"there is no executor {executor!r}", f"Use one of {list(EXECUTORS)}"
             )
         check_not_wrapped(model)
-        is_dense = not any(rewritten_classes(type(module)) for module in model.modules())
+        is_dense = not any(map(rewritten_parts, model.modules()))
         blocks = [] if is_dense and layout.pipelined else find_blocks(model)
-        check_current(cls for block in blocks for cls in rewritten_classes(type(block.module)))
+        check_current(part for block in blocks for part in rewritten_parts(block.module))
+        declared = {b.name: Declared(b.label, b.contract, layout) for b in blocks if b.contract}
         if isinstance(place, Plan):
             place.check_model(model, blocks)
             place = place.place
@@ -114,7 +116,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
         sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
         sets[id(f)].findings = findings
     for block in blocks:
-        _turn_on(block, layout, sets)
+        _turn_on(block, layout, sets, declared.get(block.name))
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
     hide_from_wrappers(list(sets.values()))
@@ -125,14 +127,17 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
 def _expert_set(f: FoundSet, placement: Placement, layout: Layout, executor: Executor) -> ExpertSet:
     parts = f.name, f.weights, placement, layout.channel, executor
     if layout.tensor is None or layout.sequence_parallel:
-        return ListedSet(*parts) if f.kind == LOOP else StackedSet(f.kind, *parts)
-    shared = SharedListedSet(*parts) if f.kind == LOOP else SharedStackedSet(f.kind, *parts)
+        return ListedSet(*parts) if f.is_listed else StackedSet(f.kind, *parts)
+    shared = SharedListedSet(*parts) if f.is_listed else SharedStackedSet(f.kind, *parts)
     shared.tensor = layout.tensor
     return shared
 
 
-def _turn_on(block: Block, layout: Layout, sets: dict[int, ExpertSet]) -> None:
+def _turn_on(
+    block: Block, layout: Layout, sets: dict[int, ExpertSet], declared: Declared | None
+) -> None:
     boundary = Boundary(block.label, layout, {m: sets.get(id(f)) for m, f in block.sets.items()})
+    boundary.contract = declared
     own = list(filter(None, boundary.sets.values()))
     for expert_set in own:
         expert_set.blocks.append(block.module)
@@ -164,7 +169,7 @@ def _check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) 
                     "Call parallelize before fully_shard, and leave the experts out of any "
                     "tensor-parallel plan",
                 )
-            slots.add(_slot(found.weights.module, name, found.kind))
+            slots.add(_slot(found.weights.module, name, found.is_listed))
             _, first, first_target = claimed.setdefault(id(tensor), (found, name, target))
             if target != first_target:
                 raise refusal(
@@ -183,9 +188,9 @@ def _check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) 
                 )
 
 
-def _slot(module: nn.Module, name: str, kind: str) -> tuple[int, str]:
+def _slot(module: nn.Module, name: str, is_listed: bool) -> tuple[int, str]:
     """The edge of the module tree that sharding cuts: a list's member, or a stacked tensor."""
-    return _steps(module, name)[0 if kind == LOOP else -1]
+    return _steps(module, name)[0 if is_listed else -1]
 
 
 def _steps(module: nn.Module, name: str) -> list[tuple[int, str]]:

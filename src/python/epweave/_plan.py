@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 
-from ._blocks import Block, FoundSet, rewritten_classes
+from ._blocks import Block, FoundSet, rewritten_parts
 from ._errors import refusal
 from ._placement import Placement
 
@@ -140,7 +140,9 @@ class Plan:
 
 def _block_differences(boundary: _Boundary, module: nn.Module) -> Iterator[str]:
     fqn, cls = boundary.fqn, type(module)
-    forms = {region[1] for base in rewritten_classes(cls) for region in vars(base)["_ep_regions"]}
+    forms = {kind for part in rewritten_parts(module) for _, kind, _ in vars(part)["_ep_regions"]}
+    if "region" in forms:  # Its modules without a compute function have the other form.
+        forms.add("generic")
     if boundary.class_name.rpartition(".")[2] not in (base.__name__ for base in cls.__mro__):
         yield f"`{fqn}` is a {cls.__name__}, not a {boundary.class_name}"
     elif not forms:

@@ -114,10 +114,16 @@ class StackedWeights:
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the module, hooks and all, on locally numbered experts."""
+        with self.opened():
+            return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Lets the module be called, as one that has only the local experts."""
         with self.recounted(self.module, self.local):
             self.inside = True
             try:
-                return self.module(*args, **kwargs)
+                yield
             finally:
                 self.inside = False
 

@@ -1,0 +1,62 @@
+"""Makes a transformers config small, by what its keys are called."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_VOCABULARY = 1024
+_LAYERS = re.compile(r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth")
+_WIDTH = re.compile(r"hidden_size|d_model|n_embd")
+_HEADS = re.compile(r"(num|(en|de)coder)_(attention_)?heads|n_heads?")
+_CEILINGS = [
+    (r"\w*(intermediate_size\w*|ffn_hidden_size|ffn_dim|expert_dim)|d_ff", 48),
+    (r"(moe_)?num_(local_)?experts|n_routed_experts", 8),
+    (r"num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts|experts_per_token", 2),
+    (r"zero_expert_num|n_group|num_expert_group", 2),
+    (r"topk_group", 1),
+    (r"vocab_size\w*", _VOCABULARY),
+    (r"\w*(dropout|pdrop|layerdrop)\w*", 0.0),
+]
+# Only where the width shrinks too.
+_NARROW_CEILINGS = [(r"num_\w*(key_value|kv)_heads|kv_n_heads", 2), (r"\w+_lora_rank", 32)]
+
+
+def smaller_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """From the smallest on. A model may need more layers to have a MoE block, or its own width."""
+    for narrow in (True, False):
+        for layers in (2, 4, 8):
+            yield _shrunk(config, layers, narrow)
+
+
+def _shrunk(config: dict[str, Any], layers: int, narrow: bool) -> dict[str, Any]:
+    def first(pattern: re.Pattern[str]) -> Any:
+        return next((v for k, v in config.items() if pattern.fullmatch(k) and type(v) is int), None)
+
+    depth, width, heads = first(_LAYERS), first(_WIDTH), first(_HEADS)
+    ceilings = [*_CEILINGS, (_LAYERS.pattern, layers)]
+    if narrow and width and heads:  # Each head keeps its size, which rotary settings depend on.
+        ceilings += [*_NARROW_CEILINGS, (_HEADS.pattern, 2), (_WIDTH.pattern, 2 * width // heads)]
+    small = {}
+    for key, value in config.items():
+        if key == "quantization_config":
+            continue
+        small[key] = value
+        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+            small[key] = _shrunk(value, layers, narrow)
+            continue
+        if isinstance(value, list) and len(value) == depth:
+            small[key] = value[:layers]
+        if re.search("token_(id|index)", key):
+            small[key] = _capped(small[key], _VOCABULARY - 1)
+        for pattern, ceiling in ceilings:
+            if re.fullmatch(pattern, key):
+                small[key] = _capped(small[key], ceiling)
+    return small
+
+
+def _capped(value: Any, ceiling: float) -> Any:
+    if isinstance(value, list):
+        return [_capped(item, ceiling) for item in value]
+    return type(value)(min(value, ceiling)) if type(value) in (int, float) else value

@@ -1,0 +1,75 @@
+"""`python -m epweave record` and `verify`, run as a user runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def python_m(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "epweave", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    return run
+
+
+@pytest.fixture
+def block(repository, tmp_path):
+    return shutil.copy(repository / "fixtures/blocks/guarded_loop.py", tmp_path / "model.py")
+
+
+def table(output):
+    rows = [line.split("  ") for line in output.splitlines() if line.endswith(("same", "DIFFERS"))]
+    return {(row[0].strip(), row[-1]) for row in rows}
+
+
+ALL_SAME = {(check, "same") for check in ("toggle off", "outputs", "gradients", "idle rank")}
+
+
+def test_a_wrong_rewrite_fails_and_names_the_tensor(python_m, run_epweave, block):
+    run_epweave("rewrite")
+    right = block.read_text()
+    assert "expert_output * weights[" in right
+    block.write_text(right.replace("expert_output * weights[", "expert_output * weights.detach()["))
+    result = python_m("verify", "model:Block")
+    assert result.returncode == 1, result.stderr
+    assert table(result.stdout) == {
+        ("toggle off", "same"),
+        ("outputs", "same"),
+        ("gradients", "DIFFERS"),
+        ("idle rank", "DIFFERS"),
+    }
+    assert "mismatch: gradients (eval): gate.weight.grad is None" in result.stdout
+
+
+def test_a_refused_block_is_an_error_with_its_reason(python_m, block):
+    block.write_text(block.read_text().replace("expert(x[rows])", "expert(out[rows])"))
+    result = python_m("verify", "model:Block")
+    assert (result.returncode, "EP202" in result.stderr) == (2, True), result.stderr
+
+
+def test_a_full_size_config_is_recorded_and_verified(python_m, tmp_path):
+    config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"mlp_only_layers": [0, 1]}))
+    result = python_m("verify", ".", "--ranks", "3")
+    assert (result.returncode, table(result.stdout)) == (0, ALL_SAME), result.stderr
+
+    blocks = json.loads(python_m("record", ".").stdout)["blocks"]
+    assert [block["name"] for block in blocks] == [f"model.layers.{i}.mlp" for i in range(2, 24)]
+    assert blocks[0]["parameters"]["experts.down_proj"]["shape"] == [128, 2048, 768]
+
+
+def test_a_bound_forward_is_recorded_and_verified(python_m, repository, tmp_path):
+    path = shutil.copy(repository / "fixtures/blocks/bound_forward.py", tmp_path / "model.py")
+    path.write_text(path.read_text().replace(".experts", ".bank"))
+    before = path.read_text()
+    assert python_m("record", "model:build", "-o", "records.json").returncode == 0
+    forward = json.loads((tmp_path / "records.json").read_text())["blocks"][0]["forward"]
+    assert forward == {"function": "routed_forward", "source_file": "model.py", "bound": "instance"}
+    result = python_m("verify", "model:build", "--records", "records.json")
+    assert (result.returncode, table(result.stdout)) == (0, ALL_SAME), result.stderr
+    assert path.read_text() == before
