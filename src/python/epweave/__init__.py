@@ -13,18 +13,24 @@ if TYPE_CHECKING:
     from ._clipping import clip_grad_norm_ as clip_grad_norm_
     from ._errors import ExpertParallelError as ExpertParallelError
     from ._gradients import reduce_gradients as reduce_gradients
+    from ._loading import from_pretrained as from_pretrained
     from ._parallel_model import expert_parameters as expert_parameters
     from ._parallelize import parallelize as parallelize
+    from ._saving import save_pretrained as save_pretrained
     from ._state import full_state_dict as full_state_dict
+    from ._training_state import TrainingState as TrainingState
 
 _EXPORTS = {
     "ExpertParallelError": "_errors",
+    "TrainingState": "_training_state",
     "clip_grad_norm_": "_clipping",
     "expert_parameters": "_parallel_model",
+    "from_pretrained": "_loading",
     "full_state_dict": "_state",
     "local_experts": "_boundary",
     "parallelize": "_parallelize",
     "reduce_gradients": "_gradients",
+    "save_pretrained": "_saving",
 }
 __all__ = list(_EXPORTS)
 

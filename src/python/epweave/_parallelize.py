@@ -119,7 +119,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
         _turn_on(block, layout, sets, declared.get(block.name))
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
-    hide_from_wrappers(list(sets.values()))
+    hide_from_wrappers(model, list(sets.values()))
     serve_until_all_finish(model, channel)
     return model
 

@@ -17,6 +17,7 @@ from ._errors import refusal
 from ._expert_set import ExpertSet
 from ._listed_weights import ListedWeights
 from ._parallel_model import ParallelModel, is_parallel
+from ._stock_saving import guard_save_pretrained, guard_saving
 from ._weights import named_tensors
 
 
@@ -32,8 +33,9 @@ def check_not_wrapped(model: nn.Module) -> None:
         raise _wrapped_too_early(type(model).__name__)
 
 
-def hide_from_wrappers(sets: Sequence[ExpertSet]) -> None:
-    _watch_for_ddp()
+def hide_from_wrappers(model: nn.Module, sets: Sequence[ExpertSet]) -> None:
+    _watch_for_parents()
+    guard_saving(model, _holders([s for s in sets if s.channel.size > 1]))
     for holder in _holders(sets):
         # `fully_shard` and `replicate` each leave alone a module that the other one manages.
         registry = vars(holder).setdefault(REGISTRY_KEY, OrderedDict())
@@ -73,14 +75,17 @@ def _holders(sets: Sequence[ExpertSet]) -> Iterator[nn.Module]:
 
 
 @functools.cache
-def _watch_for_ddp() -> None:
+def _watch_for_parents() -> None:
     # An ignore list on the model does not reach a DDP around its parent. This hook fires when any
     # DDP adopts its module, which is after it has read that list and before it broadcasts.
     nn.modules.module.register_module_module_registration_hook(_on_adoption)
 
 
 def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and child is not None and is_parallel(child):
+    if child is None:
+        return
+    guard_save_pretrained(parent, child)
+    if isinstance(parent, DistributedDataParallel) and is_parallel(child):
         _prepare(parent, child)
 
 
