@@ -13,10 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from catalogue import MODELS
-from meshes import assert_gradients, assert_state
+from meshes import assert_gradients, assert_state, mesh_of
 from parity import assert_close, floats
 from test_checkpoints import assert_stored, quietly, refused, stored, write
 from test_features import _model, _run, each_release
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import epweave
 from epweave._tensor_files import TensorFiles
@@ -191,6 +193,35 @@ def _lora(folder, listed):
 @each_release
 def test_lora_through_peft(release, number, tmp_path):
     release(number).ranks.run(_lora, tmp_path, number == "4.57")
+
+
+def _sharded(folder):
+    reference = _model()
+    reference.generation_config.eos_token_id = None
+    _stock_save(reference, folder / "stock")
+    prompt = torch.arange(3, 9)[None]
+    for axis in ("tp", "dp"):
+        mesh = mesh_of(**{axis: 2})
+        model = quietly(type(reference), folder / "stock", mesh=mesh)
+        if axis == "tp":
+            styles = {f"model.layers.*.self_attn.{x}_proj": ColwiseParallel() for x in "qkv"}
+            styles["model.layers.*.self_attn.o_proj"] = RowwiseParallel()
+            parallelize_module(model, mesh, styles)
+        else:
+            for part in (*model.model.layers, model):
+                fully_shard(part, mesh=mesh)
+        length = 3 + 2 * dist.get_rank() * (axis == "dp")
+        outputs = [each.generate(prompt, max_new_tokens=length) for each in (model, reference)]
+        assert torch.equal(*outputs)
+        epweave.save_pretrained(model, folder / axis)
+        assert_stored(folder / axis, stored(folder / "stock"))
+        config = json.loads((folder / axis / "config.json").read_text())
+        assert config["architectures"] == ["Qwen3MoeForCausalLM"]
+
+
+@each_release
+def test_generating_and_saving_under_tensor_parallelism_and_fsdp2(release, number, tmp_path):
+    release(number).ranks.run(_sharded, tmp_path)
 
 
 def _prepare_the_example(folder):

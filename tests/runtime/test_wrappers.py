@@ -19,9 +19,10 @@ from parity import loss_of
 from test_training import each_kind, starve_the_last_rank
 from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import epweave
 
@@ -165,3 +166,43 @@ def _norms(folder):
 def test_every_rank_gets_the_same_norm(four_ranks, rewritten_fixtures):
     first, *others = four_ranks.run(_norms, rewritten_fixtures)
     assert others == [first] * 3
+
+
+def _hard_steps(folder, kind):
+    def checkpointed(model):
+        for layer in epweave.parallelize(model).layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        return model
+
+    def sharded(model):
+        for part in (*checkpointed(model).layers, model):
+            fully_shard(part, mesh=mesh_of(dp=2))
+        return model
+
+    assert_trains_like_one_process(
+        starve_the_last_rank(styled(folder, kind)),
+        lambda model: DistributedDataParallel(checkpointed(model), find_unused_parameters=True),
+        run=lambda model, number: model(batch(number, rows=number)),
+    )
+    assert_trains_like_one_process(
+        starve_the_last_rank(styled(folder, kind)),
+        sharded,
+        run=lambda model, number: model(batch(number)) * number,
+    )
+
+    model = simple(folder, kind, layers=1)
+    reference = copy.deepcopy(model)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    fully_shard(epweave.parallelize(model), mesh=mesh_of(dp=2), mp_policy=policy)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = sum(loss_of(reference(batch(seed))) for seed in range(2)) / 2
+        loss = loss_of(model(batch(dist.get_rank())))
+    (expected + loss).backward()
+    epweave.reduce_gradients(model)
+    expected = nn.utils.clip_grad_norm_(reference.parameters(), 1)
+    torch.testing.assert_close(epweave.clip_grad_norm_(model, 1), expected, rtol=2e-2, atol=0)
+
+
+@each_kind
+def test_wrappers_with_idle_ranks_checkpointing_and_bf16(two_ranks, rewritten_fixtures, kind):
+    two_ranks.run(_hard_steps, rewritten_fixtures, kind)

@@ -91,6 +91,7 @@ def _stored(
             waiting[key] = value
             if all(source in waiting for source in recipe_of[key].sources):
                 yield from recipe_of[key].run(waiting.pop, shapes).items()
+        del value  # Before the next one arrives.
 
 
 def _write(draft: Draft, tensors: Iterator[tuple[str, Tensor]], limit: int) -> None:
@@ -104,4 +105,5 @@ def _write(draft: Draft, tensors: Iterator[tuple[str, Tensor]], limit: int) -> N
         is_view = tensor.untyped_storage().nbytes() != tensor.nbytes
         shard[key] = (tensor.clone() if is_view else tensor).contiguous()
         size += tensor.nbytes
+        del tensor
     draft.add_shard(shard)
