@@ -1,5 +1,6 @@
 rule_files = files('vocabulary.toml')
 subdir('regions')
+subdir('graphs')
 
 embedded_rules = custom_target(
   input: rule_files,

@@ -8,6 +8,7 @@ subdir('syntax')
 subdir('match')
 subdir('rewrite')
 subdir('plan')
+subdir('schedule')
 
 library_deps = [tree_sitter_dep, re2_dep, toml_dep, threads_dep]
 core_dep = declare_dependency(

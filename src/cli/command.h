@@ -37,6 +37,7 @@ struct Command {
 Command rewrite_command();
 Command revert_command();
 Command explain_command();
+Command schedule_command();
 
 // Runs the command that the arguments name, and returns the exit code. Throws UsageError.
 int run_command_line(const std::vector<Command>& commands, std::vector<std::string> arguments);

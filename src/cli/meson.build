@@ -27,6 +27,8 @@ cli_sources = files(
   'replace_file.cpp',
   'revert_command.cpp',
   'rewrite_command.cpp',
+  'schedule_command.cpp',
+  'schedule_text.cpp',
   'settings.cpp',
   'settings_table.cpp',
   'source_command.cpp',

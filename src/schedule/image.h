@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "schedule/config.h"
+
+// A config as bytes. docs/schedule.md gives the layout.
+namespace epweave::schedule {
+
+inline constexpr std::uint32_t kImageVersion = 1;
+
+std::string encode_image(const RuntimeConfig& config);
+
+// Throws Error. In the result, every number that refers to a table is within it.
+RuntimeConfig decode_image(std::string_view image);
+
+}  // namespace epweave::schedule

@@ -1,0 +1,10 @@
+library_sources += files(
+  'builder.cpp',
+  'counters.cpp',
+  'graph.cpp',
+  'graph_parser.cpp',
+  'image.cpp',
+  'ordering.cpp',
+  'replay.cpp',
+  'topology.cpp',
+)
