@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from ._channel import Channel
 from ._exchange import Delivery, Exchange, Parcel, Spec
+from ._placement import Placement
 from ._transfer import transfer
+from ._watch import COMBINE, DISPATCH, STAGES, WAIT
 
 
 class CollectiveExecutor:
     per_expert = False
+
+    def prepare(self, placement: Placement, channel: Channel) -> Sequence[str]:
+        return STAGES  # The pipeline is fixed.
 
     def run(self, exchange: Exchange) -> Delivery:
         parcels, token = _dispatch(exchange)
@@ -24,6 +32,7 @@ class CollectiveExecutor:
 
 def announce_replies(exchange: Exchange, outputs: list[Tensor]) -> list[Spec]:
     """Tells each sender what it will get for its parcels, and learns the same. Collective."""
+    exchange.watch.enter(WAIT)
     mine: list[list[Spec]] = [[] for _ in range(exchange.channel.size)]
     for expected, output in zip(exchange.incoming, outputs, strict=True):
         mine[expected.peer].append(Spec.of(output))
@@ -35,7 +44,7 @@ def _dispatch(exchange: Exchange) -> tuple[list[Parcel], Tensor | None]:
     me = exchange.channel.rank
     received, token = transfer(
         exchange,
-        "dispatch",
+        DISPATCH,
         [(p.peer, tensor) for p in exchange.outgoing if p.peer != me for tensor in p.tensors],
         [(e.peer, spec) for e in exchange.incoming if e.peer != me for spec in e.specs],
     )
@@ -55,7 +64,7 @@ def _combine(
     served = [(e.peer, output) for e, output in zip(exchange.incoming, outputs, strict=True)]
     received, token = transfer(
         exchange,
-        "combine",
+        COMBINE,
         [(peer, output) for peer, output in served if peer != me],
         [(p.peer, spec) for p, spec in zip(exchange.outgoing, specs, strict=True) if p.peer != me],
         after,

@@ -5,19 +5,21 @@ header collective tells each rank which parcels to expect, and the result is an 
 executor delivers the parcels, has them served, and brings back one tensor for each. It knows
 nothing of routing or of the user's module.
 
-`ExpertSet.launch` is the only caller of `Executor.run`, and so the place for diagnostics.
+Every exchange runs inside a call of the launch boundary, which its `watch` holds.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ._channel import Channel, Header
+from ._placement import Placement
+from ._watch import Watch
 
 
 class Spec(NamedTuple):
@@ -59,10 +61,9 @@ class Exchange:
     # Whether any parcel in the group leaves its rank.
     travels: bool
     outgoing: list[Parcel]
+    rows_sent: int  # To other ranks.
     # By peer, and for each peer in the order of its `outgoing`. This rank's own are included.
     incoming: list[Expected]
-    # The rows that this rank sends to each expert, by global number.
-    loads: Sequence[int]
     # Runs the local experts on any subset of the arrived parcels, giving one tensor for each.
     serve: Callable[[Sequence[Parcel]], list[Tensor]]
     # What will come back for each outgoing parcel. On every rank or on none it is None, which
@@ -70,6 +71,7 @@ class Exchange:
     replies: list[Spec] | None
     # To be called in backward before any expert's gradient is accumulated.
     before_backward: Callable[[], None]
+    watch: Watch
 
     def header(self, stage: str) -> Header:
         return Header(stage, self.block, self.serial)
@@ -90,5 +92,8 @@ class Executor(Protocol):
     # True asks for one parcel for each expert. Otherwise a routed call sends a token once to
     # each rank that needs it, in a parcel whose `expert` is None. Dense calls always do that.
     per_expert: bool
+
+    def prepare(self, placement: Placement, channel: Channel) -> Any:
+        """Called once, for the runtime config that the launch boundary gives each call."""
 
     def run(self, exchange: Exchange) -> Delivery: ...

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from ._channel import FORWARD, Channel, Header, Meeting
 from ._errors import refusal
 from ._exchange import Delivery, Exchange, Executor, Expected, Parcel, Spec
+from ._launch import LaunchBoundary, LaunchGraph
 from ._placement import Placement
+from ._watch import COMBINE, DISPATCH, STAGES, WAIT, Watch
 from ._weights import Weights
 
 
@@ -59,9 +61,12 @@ class ExpertSet(abc.ABC):
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         # Gradients that `reduce_gradients` has divided by the group's size, by id.
         self.averaged: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.boundary = LaunchBoundary(
+            executor.prepare(placement, channel), {}, argument_count=1, graph=self._graph
+        )
 
     @abc.abstractmethod
-    def serve(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+    def serve(self, terms: Terms, parcels: Sequence[Parcel], watch: Watch) -> list[Tensor]:
         """Runs this rank's experts."""
 
     @abc.abstractmethod
@@ -71,9 +76,30 @@ class ExpertSet(abc.ABC):
         """See `Exchange.replies`."""
 
     def exchange(
-        self, terms: Terms | None = None, outgoing: Sequence[Parcel] = (), loads: Sequence[int] = ()
+        self,
+        terms: Terms | None = None,
+        outgoing: Sequence[Parcel] = (),
+        loads: Sequence[int] = (),
+        watch: Watch | None = None,
     ) -> Delivery:
-        """Has each parcel served by its owner. With no arguments, only joins in. Collective."""
+        """Has each parcel served by its owner. With no arguments, only joins in. Collective.
+
+        A caller that has opened the launch itself passes its `watch`.
+        """
+        if watch is not None:
+            return self._exchange(watch, terms, outgoing, loads)
+        with self.boundary.launch("forward", self._device(terms, outgoing)) as call:
+            delivery = self._exchange(Watch(self.boundary, call), terms, outgoing, loads)
+            if call.observer is not None and call.observer.wants_tensors:
+                for parcel, result in zip(outgoing, delivery.results, strict=True):
+                    call.observer.see(DISPATCH, "input", parcel.tensors[0], parcel.expert)
+                    call.observer.see(COMBINE, "output", result, parcel.expert)
+        return delivery
+
+    def _exchange(
+        self, watch: Watch, terms: Terms | None, outgoing: Sequence[Parcel], loads: Sequence[int]
+    ) -> Delivery:
+        watch.enter(WAIT)
         announced: list[list[Any]] = [[] for _ in range(self.channel.size)]
         backward = False
         for peer, expert, tensors, rows in outgoing:
@@ -88,19 +114,18 @@ class ExpertSet(abc.ABC):
         travels = any(parcel.peer != self.channel.rank for parcel in outgoing)
         body = terms, travels, recording, self.weights.module.training
         meeting = self.channel.meet(Header(FORWARD, self.block, 0, backward, body), announced)
-        delivery = self._run(meeting, list(outgoing), loads)
+        delivery = self._run(meeting, list(outgoing), loads, watch)
         for listener in self.listeners:
             listener.exchanged(delivery.token)
         return delivery
 
     def assist(self, meeting: Meeting) -> None:
-        with torch.no_grad():
-            self._run(meeting, [], ())
+        with torch.no_grad(), self.boundary.launch("forward", self._device(None, ())) as call:
+            self._run(meeting, [], (), Watch(self.boundary, call))
 
-    def launch(self, exchange: Exchange) -> Delivery:
-        return self.executor.run(exchange)
-
-    def _run(self, meeting: Meeting, outgoing: list[Parcel], loads: Sequence[int]) -> Delivery:
+    def _run(
+        self, meeting: Meeting, outgoing: list[Parcel], loads: Sequence[int], watch: Watch
+    ) -> Delivery:
         present = [header for header in meeting.headers if header is not None]
         offers, travels, recording, training = zip(*(h.body for h in present), strict=True)
         # Equal headers arrive as one object, which saves hashing a form for every rank.
@@ -111,6 +136,8 @@ class ExpertSet(abc.ABC):
         self._check_agreement(offered, backward and not all(recording), set(training))
         (terms,) = offered
         self.channel.exchanges += 1
+        if watch.call.observer is not None:
+            watch.call.observer.note(self.channel.exchanges, list(loads))
         exchange = Exchange(
             channel=self.channel,
             label=self.label,
@@ -120,17 +147,25 @@ class ExpertSet(abc.ABC):
             backward=backward,
             travels=any(travels),
             outgoing=outgoing,
+            rows_sent=sum(p.rows for p in outgoing if p.peer != self.channel.rank),
             incoming=[
                 Expected(peer, expert, tuple(Spec(*spec) for spec in specs), rows)
                 for peer, announced in enumerate(meeting.private)
                 for expert, specs, rows in announced or ()
             ],
-            loads=loads or [0] * len(self.placement.owners),
-            serve=functools.partial(self._serve_on, terms),
+            serve=functools.partial(self._serve_on, terms, watch),
             replies=self.predict(terms, outgoing, backward),
             before_backward=self.undo_averaging,
+            watch=watch,
         )
-        return self.launch(exchange)
+        return self.executor.run(exchange)
+
+    def _graph(self) -> LaunchGraph:
+        # Plans name the block, and this set's name goes on to its attribute there.
+        inner = next(n for n, m in self.blocks[0].named_modules() if m is self.weights.module)
+        ranks = tuple(self.channel.ranks)
+        owners = tuple(ranks[owner] for owner in self.placement.owners)
+        return LaunchGraph(self.name.removesuffix(inner).rstrip("."), STAGES, owners, ranks)
 
     def _check_agreement(self, offered: set[Terms], mixed_grad: bool, training: set[bool]) -> None:
         if len(offered) > 1:
@@ -143,13 +178,13 @@ class ExpertSet(abc.ABC):
             return
         raise refusal(self.label, f"the ranks {cause}", "Run the model the same way on every rank")
 
-    def _serve_on(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+    def _serve_on(self, terms: Terms, watch: Watch, parcels: Sequence[Parcel]) -> list[Tensor]:
         with terms.applied():
-            return self.serve(terms, parcels) if parcels else []
+            return self.serve(terms, parcels, watch) if parcels else []
 
-    def _device(self, terms: Terms, outgoing: Sequence[Parcel]) -> torch.device:
+    def _device(self, terms: Terms | None, outgoing: Sequence[Parcel]) -> torch.device:
         own = outgoing[0].tensors[0] if outgoing else next(self.weights.module.parameters(), None)
-        return torch.device(terms.device) if own is None else own.device
+        return torch.device(terms.device if terms else "cpu") if own is None else own.device
 
     def undo_averaging(self) -> None:
         """More is about to be added to averaged gradients, so they become sums again."""

@@ -17,6 +17,7 @@ from ._expert_set import ExpertSet, Terms
 from ._listed_weights import ListedWeights
 from ._row_probe import is_watched, treats_rows_apart
 from ._stand_ins import likeness
+from ._watch import COMPUTE, Watch
 
 
 class ListedSet(ExpertSet):
@@ -29,7 +30,7 @@ class ListedSet(ExpertSet):
         numbers.update((id(members[key]), e) for e, key in enumerate(self.weights.keys))
         return numbers
 
-    def serve(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+    def serve(self, terms: Terms, parcels: Sequence[Parcel], watch: Watch) -> list[Tensor]:
         groups: dict[int, list[int]] = {}
         for at, parcel in enumerate(parcels):
             assert parcel.expert is not None
@@ -37,7 +38,9 @@ class ListedSet(ExpertSet):
         outputs: dict[int, Tensor] = {}
         for number, places in groups.items():
             expert = self.weights[self.weights.keys[number]]
-            inputs = [parcels[at].tensors[0] for at in places]
+            served = [parcels[at] for at in places]
+            watch.enter(COMPUTE, number, sum(parcel.rows for parcel in served))
+            inputs = [self._input_of(parcel) for parcel in served]
             if self._may_join(terms, expert, inputs):
                 pieces = self.call(expert, torch.cat(inputs)).split([len(x) for x in inputs])
                 # This rank's own pieces reach the caller, who may change them in place.
@@ -47,8 +50,31 @@ class ListedSet(ExpertSet):
                 )
             else:
                 results = tuple(self.call(expert, x) for x in inputs)
+            if watch.call.observer is not None:
+                self._show(watch, served, inputs, results)
             outputs.update(zip(places, results, strict=True))
         return [outputs[at] for at in range(len(parcels))]
+
+    def _input_of(self, parcel: Parcel) -> Tensor:
+        """As with rows that travelled, its gradient is that of this one call."""
+        x = parcel.tensors[0]
+        return x.view_as(x) if parcel.peer == self.channel.rank and x.requires_grad else x
+
+    def _show(
+        self,
+        watch: Watch,
+        served: Sequence[Parcel],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        observer, expert = watch.call.observer, served[0].expert
+        assert observer is not None
+        rows = sum(parcel.rows for parcel in served)
+        for parcel, x, y in zip(served, inputs, outputs, strict=True):
+            observer.see(COMPUTE, "input", x, expert, self.channel.ranks[parcel.peer])
+            observer.see(COMPUTE, "output", y, expert, self.channel.ranks[parcel.peer])
+            if y.grad_fn is not None:  # Where autograd comes to this expert.
+                y.grad_fn.register_prehook(lambda _: watch.enter(COMPUTE, expert, rows))
 
     def _may_join(self, terms: Terms, expert: nn.Module, inputs: Sequence[Tensor]) -> bool:
         if len(inputs) < 2 or inputs[0].dim() != 2:

@@ -29,6 +29,7 @@ from ._parallel_model import DENSE_STAGE
 from ._placement import Placement
 from ._plan import Plan, PlanSource
 from ._replicas import make_alike
+from ._scheduled import ScheduledExecutor
 from ._shared_batch import SharedListedSet, SharedStackedSet
 from ._stacked_set import StackedSet
 from ._weights import named_tensors
@@ -38,7 +39,10 @@ Model = TypeVar("Model", bound=nn.Module)
 Placer = Callable[[FoundSet, int], Placement]  # From a set and the expert group's size.
 
 # Each expert set gets an executor of its own.
-EXECUTORS: dict[str, Callable[[], Executor]] = {"collective": CollectiveExecutor}
+EXECUTORS: dict[str, Callable[[], Executor]] = {
+    "collective": CollectiveExecutor,
+    "scheduled": ScheduledExecutor,
+}
 
 
 def parallelize(

@@ -28,6 +28,7 @@ from ._listed_set import ListedSet
 from ._replicas import as_bytes
 from ._stacked_set import StackedSet
 from ._ties import tie
+from ._watch import Watch
 
 Item = Sequence[Tensor]  # Tensors that stay together, and for which one result comes back.
 
@@ -38,7 +39,11 @@ class SharedBatchSet(ExpertSet):
     tensor: Channel
 
     def exchange(
-        self, terms: Terms | None = None, outgoing: Sequence[Parcel] = (), loads: Sequence[int] = ()
+        self,
+        terms: Terms | None = None,
+        outgoing: Sequence[Parcel] = (),
+        loads: Sequence[int] = (),
+        watch: Watch | None = None,
     ) -> Delivery:
         # A parcel goes by way of its owner where that is one of these ranks, and so stays put.
         seen: Counter[int] = Counter()
@@ -50,7 +55,7 @@ class SharedBatchSet(ExpertSet):
 
         def run(items: Sequence[Item]) -> Delivery:
             mine = [p._replace(tensors=tuple(item)) for p, item in zip(taken, items, strict=True)]
-            return ExpertSet.exchange(self, terms, mine, self._loads_of(mine, loads))
+            return ExpertSet.exchange(self, terms, mine, self._loads_of(mine, loads), watch)
 
         bound_for = [(parcel.peer, parcel.expert) for parcel in outgoing]
         return self._share([parcel.tensors for parcel in outgoing], takers, bound_for, run)
@@ -153,10 +158,14 @@ class SharedStackedSet(SharedBatchSet, StackedSet):
         return result if token is None else tie(result, [token])[0]
 
     def exchange(
-        self, terms: Terms | None = None, outgoing: Sequence[Parcel] = (), loads: Sequence[int] = ()
+        self,
+        terms: Terms | None = None,
+        outgoing: Sequence[Parcel] = (),
+        loads: Sequence[int] = (),
+        watch: Watch | None = None,
     ) -> Delivery:
         base = ExpertSet if self._is_split else SharedBatchSet
-        return base.exchange(self, terms, outgoing, loads)
+        return base.exchange(self, terms, outgoing, loads, watch)
 
 
 def _is_single(tensor: Tensor) -> bool:

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ._errors import ExpertParallelError, refusal
 from ._exchange import Parcel, Spec
 from ._expert_set import ExpertSet, Terms
 from ._forms.base import Call, Form, UnsupportedCallError
 from ._forms.routed import Routed
+from ._launch import Observer
 from ._probe import checked_call, prove, prove_stray
 from ._stacked_weights import StackedWeights
 from ._stand_ins import likeness
 from ._ties import tie
+from ._watch import COMBINE, COMPUTE, DISPATCH, Watch
 
 _FORMS_KEPT = 16
 
@@ -34,6 +37,18 @@ class StackedSet(ExpertSet):
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         call: Call = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        tensors = {key: value for key, value in call.items() if isinstance(value, Tensor)}
+        widest = max(tensors.values(), key=Tensor.numel, default=None)
+        with self.boundary.launch("forward", widest) as launched:
+            result = self._call(call, Watch(self.boundary, launched))
+            if launched.observer is not None:
+                for key, tensor in tensors.items():
+                    launched.observer.see(DISPATCH, f"argument {key}", tensor)
+                launched.observer.see(COMBINE, "output", result)
+        return result
+
+    def _call(self, call: Call, watch: Watch) -> Tensor:
+        watch.enter(DISPATCH)
         with self.channel.sharing_errors(self.label):
             form = self._form_of(call)
             try:
@@ -46,7 +61,8 @@ class StackedSet(ExpertSet):
                 if isinstance(form, Routed) and (form, number) not in self._strays:
                     prove_stray(self.weights, form, x.device, number)
                     self._strays.add((form, number))
-        results, token = self.exchange(Terms.now(x.device, form), parcels, loads)
+        results, token = self.exchange(Terms.now(x.device, form), parcels, loads, watch)
+        watch.enter(COMBINE)
         result = merge(results)
         if token is None:
             return result
@@ -54,10 +70,16 @@ class StackedSet(ExpertSet):
         tied: Tensor = tie(result, [token] if parcels else [token, x])[0]
         return tied
 
-    def serve(self, terms: Terms, parcels: Sequence[Parcel]) -> list[Tensor]:
+    def serve(self, terms: Terms, parcels: Sequence[Parcel], watch: Watch) -> list[Tensor]:
         form = terms.form
         assert isinstance(form, Form)
         run = functools.partial(checked_call, self.weights.call)
+        if (observer := watch.call.observer) is not None:
+            experts = {parcel.expert for parcel in parcels}
+            only = experts.pop() if len(experts) == 1 else None
+            observer.enter(COMPUTE, only, sum(parcel.rows for parcel in parcels))
+            if observer.wants_tensors:
+                run = functools.partial(self._run_in_view, observer, form, parcels)
         try:
             outputs = form.serve(parcels, self.placement, self.channel.rank, run)
         except UnsupportedCallError as error:
@@ -69,6 +91,20 @@ class StackedSet(ExpertSet):
                 "Cast in the block and not in a hook on the experts",
             )
         return outputs
+
+    def _run_in_view(
+        self, observer: Observer, form: Form, parcels: Sequence[Parcel], call: Call
+    ) -> Tensor:
+        """Shows the rows of each expert and sender apart, which no placement or executor alters."""
+        result = checked_call(self.weights.call, call)
+        with _disable_current_modes():  # Selective checkpointing must not count these.
+            origins = form.origins(parcels, self.placement, self.channel.rank)
+        count = sum(len(rows) for *_, rows in origins)
+        for name, tensor in (("input", call[form.x]), ("output", result)):
+            for expert, peer, rows in origins:
+                pick = functools.partial(_pick_rows, count, rows)
+                observer.see(COMPUTE, name, tensor, expert, self.channel.ranks[peer], pick)
+        return result
 
     def predict(
         self, terms: Terms, outgoing: Sequence[Parcel], backward: bool
@@ -105,3 +141,7 @@ class StackedSet(ExpertSet):
             str(error),
             "Call the experts so that each row goes only to the experts chosen for it",
         )
+
+
+def _pick_rows(count: int, rows: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.reshape(count, -1)[rows]

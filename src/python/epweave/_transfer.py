@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from ._channel import Header
 from ._exchange import Exchange, Spec
+from ._watch import COMBINE, COMPUTE, DISPATCH, WAIT
 
 _ALIGNMENT = 64  # Some matrix kernels reject rows that start at an odd address.
 
@@ -30,6 +31,7 @@ def transfer(
     Also returns a token when backward follows. Autograd reaches this transfer from the token,
     even if nothing was received, and goes on to the token `after`.
     """
+    _enter(exchange, stage, sends)
     if not exchange.backward:
         with torch.no_grad():
             return _move(exchange, exchange.header(stage), sends, receives), None
@@ -71,24 +73,51 @@ class _Transfer(torch.autograd.Function):
         route: _Route = ctx.route
         exchange = route.exchange
         exchange.before_backward()
+        watch = exchange.watch
+        if route.stage == COMBINE:
+            watch.begin_backward(exchange.device, exchange.serial)
+        watch.enter(WAIT)
+        try:
+            arrived = _move_back(route, grads)
+        except BaseException:
+            watch.call.cancel()
+            raise
+        if route.stage == COMBINE:
+            watch.enter(COMPUTE, rows=sum(expected.rows for expected in exchange.incoming))
+        else:
+            watch.call.complete()
+        return None, None, *arrived
 
-        # A gradient that is None here must stay None there, so the header says which exist.
-        exists: list[list[bool]] = [[] for _ in range(exchange.channel.size)]
-        sends = []
-        for (peer, _), grad in zip(route.receives, grads, strict=True):
-            exists[peer].append(grad is not None)
-            if grad is not None:
-                sends.append((peer, grad))
-        header = exchange.header(f"backward of {route.stage}")._replace(body=bool(sends))
-        meeting = exchange.channel.meet(header, exists)
-        if not any(other and other.body for other in meeting.headers):
-            return (None,) * (2 + len(route.sends))
 
-        flags = [iter(part) for part in meeting.private]
-        coming = [next(flags[peer]) for peer, _ in route.sends]
-        receives = [send for send, comes in zip(route.sends, coming, strict=True) if comes]
-        received = iter(_move(exchange, header, sends, receives))
-        return None, None, *(next(received) if comes else None for comes in coming)
+def _enter(exchange: Exchange, stage: str, sends: Sequence[tuple[int, Tensor]]) -> None:
+    if exchange.watch.call.observer is not None:
+        me = exchange.channel.rank
+        served = sum(expected.rows for expected in exchange.incoming if expected.peer != me)
+        rows = exchange.rows_sent if stage == DISPATCH else served
+        exchange.watch.enter(stage, rows=rows, size=sum(tensor.nbytes for _, tensor in sends))
+
+
+def _move_back(route: _Route, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    exchange = route.exchange
+    # A gradient that is None here must stay None there, so the header says which exist.
+    exists: list[list[bool]] = [[] for _ in range(exchange.channel.size)]
+    sends = []
+    for (peer, _), grad in zip(route.receives, grads, strict=True):
+        exists[peer].append(grad is not None)
+        if grad is not None:
+            sends.append((peer, grad))
+    header = exchange.header(f"backward of {route.stage}")._replace(body=bool(sends))
+    meeting = exchange.channel.meet(header, exists)
+    if not any(other and other.body for other in meeting.headers):
+        return [None] * len(route.sends)
+
+    # Gradients are dispatched along the way by which results were combined.
+    _enter(exchange, DISPATCH if route.stage == COMBINE else COMBINE, sends)
+    flags = [iter(part) for part in meeting.private]
+    coming = [next(flags[peer]) for peer, _ in route.sends]
+    receives = [send for send, comes in zip(route.sends, coming, strict=True) if comes]
+    received = iter(_move(exchange, header, sends, receives))
+    return [next(received) if comes else None for comes in coming]
 
 
 def _move(

@@ -18,6 +18,7 @@ from .._stand_ins import Noise
 
 Call = dict[int | str, Any]  # Arguments by position or keyword.
 Run = Callable[[Call], Tensor]  # Calls the module on one rank's slice.
+Origins = list[tuple[int, int, Tensor]]  # An expert, a sender, and the numbers of their rows.
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
@@ -105,6 +106,10 @@ class Form(abc.ABC):
 
     @abc.abstractmethod
     def reply_shape(self, parcel: Parcel, placement: Placement) -> tuple[int, ...]: ...
+
+    def origins(self, parcels: Sequence[Parcel], placement: Placement, rank: int) -> Origins:
+        """Whose rows `serve` gives the module. Empty if the experts cannot be told apart."""
+        return []
 
     def fits(self, call: Call) -> bool:
         """Whether a call has the types and shapes for which this form was proved."""
@@ -196,3 +201,10 @@ def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def columns(parcels: Sequence[Parcel]) -> list[Tensor]:
     """The parcels' first tensors joined, then their second, and so on."""
     return [joined(parts) for parts in zip(*(parcel.tensors for parcel in parcels), strict=True)]
+
+
+def consecutive(runs: Sequence[tuple[int, int, int]]) -> Origins:
+    """For rows that lie in runs, each of an expert, a sender and a length."""
+    lengths = [length for *_, length in runs]
+    rows = torch.arange(sum(lengths), device="cpu").split(lengths)
+    return [(expert, peer, part) for (expert, peer, _), part in zip(runs, rows, strict=True)]

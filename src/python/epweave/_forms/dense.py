@@ -16,12 +16,14 @@ from .base import (
     Argument,
     Call,
     Form,
+    Origins,
     Output,
     Role,
     Run,
     Split,
     columns,
     combinations,
+    consecutive,
     hidden_keys,
     is_integer,
     joined,
@@ -95,6 +97,10 @@ class ExpertMajor(Form):
             call[argument.key] = argument.shaped(rows, held)
         sizes = [parcel.rows // held for parcel in parcels]
         return list(run(call).reshape(held, sum(sizes), *self.output.tail).split(sizes, 1))
+
+    def origins(self, parcels: Sequence[Parcel], placement: Placement, rank: int) -> Origins:
+        held = placement.held[rank]
+        return consecutive([(e, p.peer, p.rows // len(held)) for e in held for p in parcels])
 
     def reply_shape(self, parcel: Parcel, placement: Placement) -> tuple[int, ...]:
         return *parcel.tensors[0].shape[:2], *self.output.tail

@@ -21,6 +21,7 @@ from .base import (
     Argument,
     Call,
     Form,
+    Origins,
     Output,
     Role,
     Run,
@@ -28,6 +29,7 @@ from .base import (
     UnsupportedCallError,
     columns,
     combinations,
+    consecutive,
     hidden_keys,
     is_integer,
     per_token,
@@ -223,6 +225,25 @@ class Routed(Form):
             total = result.new_zeros((len(index), *result.shape[1:]), dtype=_summing(result.dtype))
             result = total.index_add_(0, sources, result.to(total.dtype)).to(result.dtype)
         return list(result.split([len(parcel.tensors[0]) for parcel in parcels]))
+
+    def origins(self, parcels: Sequence[Parcel], placement: Placement, rank: int) -> Origins:
+        indices = [parcel.tensors[0].cpu() for parcel in parcels]
+        known = [i.masked_fill(i < 0, self.experts).clamp_(max=self.experts - 1) for i in indices]
+        found: Origins = []
+        if indices[0].shape[1] == 1:  # The rows stay as they came.
+            start = 0
+            for parcel, chosen in zip(parcels, known, strict=True):
+                for expert in chosen.unique().tolist():
+                    rows = (chosen.flatten() == expert).nonzero().flatten()
+                    found.append((expert, parcel.peer, start + rows))
+                start += len(chosen)
+            return found
+        runs = [
+            (expert, parcel.peer, int((chosen == expert).sum()))
+            for expert in placement.held[rank]
+            for parcel, chosen in zip(parcels, known, strict=True)
+        ]
+        return consecutive([run for run in runs if run[-1]])
 
     def _as_choices(self, values: Tensor, filler: int) -> Tensor:
         if self.padded:

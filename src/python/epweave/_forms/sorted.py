@@ -18,12 +18,14 @@ from .base import (
     Argument,
     Call,
     Form,
+    Origins,
     Role,
     Run,
     Split,
     UnsupportedCallError,
     columns,
     combinations,
+    consecutive,
     hidden_keys,
     joined,
     per_token,
@@ -85,6 +87,9 @@ class Sorted(Form):
         call.update(zip((a.key for a in self.having(Role.TOKEN)), values, strict=True))
         replies = dict(zip(order, run(call).split([parcels[at].rows for at in order]), strict=True))
         return [replies[at] for at in range(len(parcels))]
+
+    def origins(self, parcels: Sequence[Parcel], placement: Placement, rank: int) -> Origins:
+        return consecutive(sorted((p.expert or 0, p.peer, p.rows) for p in parcels))
 
     def reply_shape(self, parcel: Parcel, placement: Placement) -> tuple[int, ...]:
         return parcel.rows, *self.output.tail
