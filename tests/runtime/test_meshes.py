@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import epweave
 from epweave._parallel_model import ParallelModel
+from epweave._traces import read_traces
 
 refused = functools.partial(pytest.raises, epweave.ExpertParallelError)
 
@@ -76,12 +79,12 @@ def test_tensor_parallelism(four_ranks, rewritten_fixtures, kind, dp, ep_size, s
 
 def _rows_served(folder, kind):
     model = epweave.parallelize(simple(folder, kind, layers=1), mesh=mesh_of(tp=2))
-    (expert_set,) = ParallelModel.of(model).sets
-    exchanges, launch = [], expert_set.launch
-    expert_set.launch = lambda exchange: exchanges.append(exchange) or launch(exchange)
-    model(batch(0))
-    (exchange,) = exchanges
-    return sum(exchange.loads), sum(expected.rows for expected in exchange.incoming)
+    with tempfile.TemporaryDirectory() as traces:
+        with epweave.profile(traces):
+            model(batch(0))
+        profiled = read_traces(Path(traces))
+    (launch,) = profiled.launches
+    return sum(profiled.layers[launch.layer].loads), launch.rows
 
 
 @each_kind
