@@ -1,3 +1,4 @@
+# Queries here spell a parent as `_`: tree-sitter takes a millisecond to analyse each named one.
 # In order: the first rule that accepts an attribute decides what it is.
 rule_files += files(
   'inner-routing.toml',

@@ -5,6 +5,7 @@
 #include "contract/codes.h"
 #include "contract/refusal.h"
 #include "match/declared.h"
+#include "rewrite/elision.h"
 #include "syntax/source_error.h"
 #include "text/strings.h"
 
@@ -27,6 +28,11 @@ std::vector<Patch> patches_for(const Request& request, const BlockContract& bloc
          request.is_function ? "bound-function" : "method"});
   }
   return patches;
+}
+
+std::string original_text_of(const std::string& source) {
+  const SourceIndex index(source);
+  return FileEditor(index).original_text();
 }
 
 }  // namespace
@@ -201,6 +207,14 @@ void FilePass::report(Severity severity, const Code& code, std::size_t offset,
       {severity, code, lines_.locate(offset), std::move(class_name), std::move(cause)});
 }
 
+bool FilePass::undoes_alike_where_touched() const {
+  std::vector<Edit> cuts = elide_untouched(index_, outcome_.edits);
+  const std::string before = apply_edits(index_.source(), cuts);
+  cuts.insert(cuts.end(), outcome_.edits.begin(), outcome_.edits.end());
+  return original_text_of(apply_edits(index_.source(), std::move(cuts))) ==
+         original_text_of(before);
+}
+
 // The result must parse, and must hold exactly the same code of the user's as before.
 void FilePass::check_result() {
   const auto fail = [&](const Code& code, std::string_view cause) {
@@ -210,8 +224,8 @@ void FilePass::check_result() {
   try {
     outcome_.edits = sorted_edits(outcome_.edits);
     outcome_.text = apply_edits(index_.source(), outcome_.edits);
-    const SourceIndex result(outcome_.text);
-    if (FileEditor(result).original_text() != editors_.original_text()) {
+    if (!(options_.preview ? undoes_alike_where_touched()
+                           : original_text_of(outcome_.text) == editors_.original_text())) {
       fail(codes::kSelfCheck, "undoing the rewrite would not restore the source");
     }
   } catch (const SourceError& error) {

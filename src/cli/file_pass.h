@@ -28,6 +28,7 @@ class FilePass {
   void report(Severity severity, const Code& code, std::size_t offset, std::string class_name,
               std::string cause);
   void check_result();
+  [[nodiscard]] bool undoes_alike_where_touched() const;
 
   SourceIndex index_;
   LineTable lines_;

@@ -20,6 +20,8 @@ class RuleSet;
 struct PipelineOptions {
   bool force = false;   // Replace or remove generated code even if it was edited by hand.
   bool strict = false;  // A refusal is an error, not a warning.
+  // Nothing will be written, so code that no edit touches need not be parsed a second time.
+  bool preview = false;
   // When set, only these classes are split, and a refusal of one of them is an error.
   std::optional<std::set<std::string>> only_classes = {};
   // With records, only recorded blocks are split. Either one resolves `match` patterns.

@@ -56,6 +56,7 @@ void load_records(Job& job) {
 
 int run_job(Job job, const std::vector<std::string>& paths, const SharedFlags& flags) {
   load_records(job);
+  job.options.preview = !job.writes();
   SourceFinder finder(flags.ignore_exclude);
   const std::vector<Source> sources = choose_sources(finder, paths, flags);
 

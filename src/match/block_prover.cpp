@@ -140,6 +140,7 @@ class BlockProver {
     std::vector<const Node*> all_calls;
     // Each exchange, by where it ends: its set, and whether some rank could miss it.
     std::map<std::size_t, std::vector<std::pair<std::string, bool>>> exchanges;
+    all_calls.reserve(method.calls.size());
     for (const ExpertCall& call : method.calls) all_calls.push_back(call.node);
     for (const Node* mention : method.method_mentions) {
       const MethodFacts* helper = mentioned(*mention);

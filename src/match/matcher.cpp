@@ -24,7 +24,7 @@ const FunctionInfo* method_holding(const ClassInfo& info, const Node& node) {
 
 bool Matcher::may_match(const Definition& definition) const {
   return std::ranges::any_of(index_.lineage(definition), [&](const Definition* ancestor) {
-    return rules_.may_match(ancestor->span.of(index_.masked()));
+    return rules_.may_match_class(definition.name, ancestor->span.of(index_.masked()));
   });
 }
 
@@ -98,15 +98,17 @@ std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const Class
                                               const Hints& hints) {
   std::vector<Candidate> candidates;
   std::set<std::string_view> settled;
-  for (const RuleMatch& match : rules_.matches(*info.tree)) {
+  const FunctionInfo* constructor = info.method("__init__");
+  for (const RuleMatch& match :
+       rules_.matches(*info.tree, constructor != nullptr ? constructor->node->span : Span{})) {
     const Node* mention = match.captures.find("experts");
-    const FunctionInfo* method = mention == nullptr ? nullptr : method_holding(info, *mention);
-    if (method == nullptr || method->receiver.empty()) continue;
-    const std::string_view attribute = own_attribute(*mention, method->receiver);
-    if ((attribute.empty() && mention->text != method->receiver) || settled.contains(attribute) ||
-        context.methods.contains(attribute)) {
+    if (mention == nullptr) continue;
+    const FunctionInfo* method = method_holding(info, *mention);
+    const std::string_view attribute =
+        method == nullptr ? "" : own_attribute(*mention, method->receiver);
+    if ((attribute.empty() && mention != info.node) || settled.contains(attribute) ||
+        context.methods.contains(attribute))
       continue;
-    }
     const bool named =
         !attribute.empty() && std::ranges::find(hints.named, attribute) != hints.named.end();
     const Facts facts = [&](std::string_view name) {

@@ -100,7 +100,7 @@ Rule parse_rule(const RuleFile& file) {
   for (const toml::node& word : *words) {
     rule.words.push_back(required_text(&word, "words", file.path));
   }
-  rule.prefilter = text("prefilter");
+  rule.prefilter = Pattern(text("prefilter"));
   rule.query = text("query");
   rule.when = conditions(table, "when", file.path);
   rule.unless = conditions(table, "unless", file.path);
@@ -114,7 +114,7 @@ void check_rule(const Rule& rule, const std::string& path) {
     bad_rule(path, error.what());
   }
   if (!has_capture(rule, "experts")) bad_rule(path, "the query must capture @experts");
-  if (const std::string error = Pattern(rule.prefilter).error(); !error.empty()) {
+  if (const std::string error = rule.prefilter.error(); !error.empty()) {
     bad_rule(path, concat("`prefilter`: ", error));
   }
   for (const Condition& condition : rule.when) check_condition(rule, condition, path);

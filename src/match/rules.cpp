@@ -33,6 +33,8 @@ bool Pattern::found_in(std::string_view text) const {
   return RE2::PartialMatch({text.data(), text.size()}, compiled());
 }
 
+const std::string& Pattern::text() const { return state_->text; }
+
 std::string Pattern::error() const { return std::string(compiled().error()); }
 
 bool Rule::accepts(const Facts& facts) const {
@@ -41,6 +43,19 @@ bool Rule::accepts(const Facts& facts) const {
         condition, [&](const auto& test) { return test.second.found_in(facts(test.first)); });
   };
   return (when.empty() || std::ranges::any_of(when, holds)) && std::ranges::none_of(unless, holds);
+}
+
+bool Rule::may_accept_class(std::string_view name) const {
+  const auto on_class = [](const auto& test) { return test.first == "class"; };
+  const auto may_hold = [&](const Condition& condition) {
+    return std::ranges::all_of(
+        condition, [&](const auto& test) { return !on_class(test) || test.second.found_in(name); });
+  };
+  const auto holds = [&](const Condition& condition) {
+    return std::ranges::all_of(condition, on_class) && may_hold(condition);
+  };
+  return (when.empty() || std::ranges::any_of(when, may_hold)) &&
+         std::ranges::none_of(unless, holds);
 }
 
 RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
@@ -57,9 +72,16 @@ RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
     for (const std::string& word : rule.words) {
       if (std::ranges::find(words_, word) == words_.end()) words_.push_back(word);
     }
-    prefilters.push_back(concat("(?:", rule.prefilter, ')'));
+    const std::string prefilter = concat("(?:", rule.prefilter.text(), ')');
+    if (std::ranges::find(prefilters, prefilter) == prefilters.end())
+      prefilters.push_back(prefilter);
+    const auto twin = std::ranges::find(rules_, rule.query, &Rule::query);
+    if (&*twin != &rule) {
+      query_spans_.push_back(query_spans_[twin - rules_.begin()]);
+      continue;
+    }
+    query_spans_.push_back({query_text_.size(), query_text_.size() + rule.query.size()});
     query_text_ += concat(rule.query, '\n');
-    query_ends_.push_back(query_text_.size());
   }
   prefilter_.emplace(join(prefilters, "|"));
 }
@@ -68,14 +90,22 @@ bool RuleSet::may_match(std::string_view text) const {
   return contains_any_word(text, words_) && prefilter_->found_in(text);
 }
 
-std::vector<RuleMatch> RuleSet::matches(const Tree& tree) const {
+bool RuleSet::may_match_class(std::string_view name, std::string_view text) const {
+  return may_match(text) && std::ranges::any_of(rules_, [&](const Rule& rule) {
+           return rule.prefilter.found_in(text) && rule.may_accept_class(name);
+         });
+}
+
+std::vector<RuleMatch> RuleSet::matches(const Tree& tree, Span skipped) const {
   std::call_once(compile_once_, [this] { query_.emplace(query_text_); });
+  const std::vector<QueryMatch> all = query_->matches(tree, skipped);
   std::vector<RuleMatch> found;
-  for (QueryMatch& match : query_->matches(tree)) {
-    const auto end = std::ranges::upper_bound(query_ends_, match.pattern_offset);
-    found.push_back({&rules_[end - query_ends_.begin()], std::move(match)});
+  for (std::size_t i = 0; i < rules_.size(); ++i) {
+    for (const QueryMatch& match : all) {
+      if (query_spans_[i].contains({match.pattern_offset, match.pattern_offset + 1}))
+        found.push_back({&rules_[i], match});
+    }
   }
-  std::ranges::stable_sort(found, {}, &RuleMatch::rule);
   return found;
 }
 

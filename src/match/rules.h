@@ -27,6 +27,7 @@ class Pattern {
  public:
   explicit Pattern(std::string text);
   [[nodiscard]] bool found_in(std::string_view text) const;
+  [[nodiscard]] const std::string& text() const;
   [[nodiscard]] std::string error() const;  // Empty if the pattern is valid.
 
  private:
@@ -44,12 +45,14 @@ struct Rule {
   std::optional<RegionKind> kind;  // None for a rule that refuses.
   std::string refusal;
   std::vector<std::string> words;
-  std::string prefilter;
+  Pattern prefilter{""};
   std::string query;
   std::vector<Condition> when;
   std::vector<Condition> unless;
 
   [[nodiscard]] bool accepts(const Facts& facts) const;
+  // Judges only what the name can show.
+  [[nodiscard]] bool may_accept_class(std::string_view name) const;
 };
 
 struct RuleMatch {
@@ -66,8 +69,9 @@ class RuleSet {
   // Whether a file or class could match some rule. False for nearly all, and far faster than
   // lexing.
   [[nodiscard]] bool may_match(std::string_view text) const;
-  // In the order of the rules, then of the source.
-  [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree) const;
+  [[nodiscard]] bool may_match_class(std::string_view name, std::string_view text) const;
+  // Outside `skipped`. In the order of the rules, then of the source.
+  [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree, Span skipped) const;
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
 
  private:
@@ -75,8 +79,8 @@ class RuleSet {
   Vocabulary vocabulary_;
   std::vector<std::string> words_;
   std::optional<Pattern> prefilter_;
-  std::string query_text_;  // One query for all rules: compiling has a large fixed cost.
-  std::vector<std::size_t> query_ends_;
+  std::string query_text_;         // One query for all rules: compiling has a large fixed cost.
+  std::vector<Span> query_spans_;  // For each rule. Rules with the same query share it.
   mutable std::once_flag compile_once_;
   mutable std::optional<Query> query_;
 };

@@ -20,8 +20,7 @@ std::string plain_name_for(std::string_view method) {
 
 std::string own_name_for(std::string_view method, std::string_view class_name) {
   std::string name = plain_name_for(method) + '_';
-  for (const char byte : class_name)
-    name += byte >= 'A' && byte <= 'Z' ? static_cast<char>(byte | ' ') : byte;
+  for (const char byte : class_name) name += to_lower(byte);
   return name;
 }
 

@@ -3,6 +3,7 @@ library_sources += files(
   'class_editor.cpp',
   'class_header.cpp',
   'description.cpp',
+  'elision.cpp',
   'file_editor.cpp',
   'fingerprint.cpp',
   'function_editor.cpp',

@@ -1,6 +1,7 @@
 #include "syntax/lexer.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -21,6 +22,29 @@ bool is_quote(char byte) { return byte == '"' || byte == '\''; }
 bool is_line_end(char byte) { return byte == '\n' || byte == '\r'; }
 bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
 
+class ByteSet {
+ public:
+  template <typename Test>
+  constexpr explicit ByteSet(Test has) {
+    for (std::size_t i = 0; i < members_.size(); ++i) members_.at(i) = has(static_cast<char>(i));
+  }
+  constexpr bool operator[](char byte) const { return members_[static_cast<unsigned char>(byte)]; }
+
+ private:
+  std::array<bool, 256> members_{};
+};
+
+constexpr bool is_among(char byte, std::string_view bytes) {
+  return bytes.find(byte) != std::string_view::npos;
+}
+
+constexpr ByteSet kWordBytes(is_word_byte);
+constexpr ByteSet kSpace([](char byte) { return byte == ' '; });
+constexpr ByteSet kPlainText([](char byte) {
+  return byte != '\0' && !is_among(byte, "\"'\\{}\r\n");
+});
+constexpr ByteSet kLoneSymbols([](char byte) { return is_among(byte, "()[]{},;~"); });
+
 struct Quote {
   std::size_t begin = 0;
   std::string_view closing;
@@ -31,7 +55,7 @@ struct Quote {
 std::optional<Quote> quote_with_prefix(std::string_view prefix) {
   if (prefix.size() > 2) return std::nullopt;
   std::string lower;
-  for (const char letter : prefix) lower += static_cast<char>(letter | ' ');
+  for (const char letter : prefix) lower += to_lower(letter);
   if (!is_one_of(lower, {"r", "b", "u", "f", "t", "rb", "br", "rf", "fr", "rt", "tr"})) {
     return std::nullopt;
   }
@@ -47,6 +71,8 @@ class Lexer {
  public:
   explicit Lexer(std::string_view source) : source_(source), at_(line_begin(source, 0)) {
     out_.masked = mask_non_ascii(source);
+    bytes_ = out_.masked.data();
+    out_.lines.reserve(source.size() / 64);
     blank(0, at_);
   }
 
@@ -57,19 +83,25 @@ class Lexer {
   }
 
  private:
-  [[nodiscard]] char peek(std::size_t ahead = 0) const {
-    return at_ + ahead < out_.masked.size() ? out_.masked[at_ + ahead] : '\0';
+  [[nodiscard]] char peek() const { return bytes_[at_]; }
+  [[nodiscard]] char peek(std::size_t ahead) const {
+    return at_ + ahead < out_.masked.size() ? bytes_[at_ + ahead] : '\0';
   }
   [[nodiscard]] std::string_view text(std::size_t begin) const {
-    return std::string_view(out_.masked).substr(begin, at_ - begin);
+    return {bytes_ + begin, at_ - begin};
   }
   [[nodiscard]] bool looking_at(std::string_view wanted) const {
     return std::string_view(out_.masked).substr(at_).starts_with(wanted);
   }
   void fill(std::size_t begin, std::size_t end, char byte) {
-    std::fill_n(out_.masked.begin() + static_cast<std::ptrdiff_t>(begin), end - begin, byte);
+    std::fill(bytes_ + begin, bytes_ + end, byte);
   }
   void blank(std::size_t begin, std::size_t end) { fill(begin, end, ' '); }
+  void skip_while(const ByteSet& wanted) {
+    std::size_t at = at_;
+    while (wanted[bytes_[at]]) ++at;
+    at_ = at;
+  }
   void skip_to(std::size_t end, char mask) {
     fill(at_, end, mask);
     at_ = end;
@@ -115,7 +147,10 @@ class Lexer {
   void token() {
     const char byte = peek();
     if (byte == ' ') {
-      ++at_;
+      skip_while(kSpace);
+    } else if (kWordBytes[byte] && !is_digit(byte)) {
+      word();
+      code_end_ = at_;
     } else if (byte == '\t' || byte == '\f') {
       skip_to(at_ + 1, ' ');
     } else if (byte == '#') {
@@ -126,8 +161,6 @@ class Lexer {
     } else {
       if (is_digit(byte) || (byte == '.' && is_digit(peek(1)))) {
         number();
-      } else if (is_word_byte(byte)) {
-        word();
       } else if (is_quote(byte)) {
         string(Quote{}, at_);
       } else {
@@ -157,27 +190,28 @@ class Lexer {
 
   void word() {
     const std::size_t begin = at_;
-    while (is_word_byte(out_.masked[at_])) ++at_;
+    skip_while(kWordBytes);
     const auto quote = is_quote(peek()) ? quote_with_prefix(text(begin)) : std::nullopt;
     if (!quote) {
       order_.word(text(begin), begin);
       return;
     }
     for (std::size_t i = begin; i < at_; ++i) {
-      if ((out_.masked[i] | ' ') == 't') out_.masked[i] = 'f';
+      if (to_lower(out_.masked[i]) == 't') out_.masked[i] = 'f';
     }
     string(*quote, begin);
   }
 
   [[nodiscard]] std::size_t symbol_length() const {
     const char byte = peek();
-    if (byte == '.') return looking_at("...") ? 3 : 1;
+    if (kLoneSymbols[byte]) return 1;
+    if (byte == '.') return peek(1) == '.' && peek(2) == '.' ? 3 : 1;
     if (byte == '-' && peek(1) == '>') return 2;
-    if (std::string_view("()[]{},;~").find(byte) != std::string_view::npos) return 1;
-    const bool doubles = std::string_view("*/<>").find(byte) != std::string_view::npos;
+
+    const bool doubles = is_among(byte, "*/<>");
     const std::size_t length = doubles && peek(1) == byte ? 2 : 1;
     if (peek(length) == '=') return length + 1;
-    if (std::string_view("+-*/%&|^<>=@:").find(byte) != std::string_view::npos) return length;
+    if (is_among(byte, "+-*/%&|^<>=@:")) return length;
     throw SourceError(Kind::kSyntax, at_, "this character has no meaning in Python");
   }
 
@@ -251,7 +285,10 @@ class Lexer {
   // Stops at the closing quote, or at the brace that ends a format spec.
   void literal_text(const Quote& quote, bool in_format_spec) {
     while (true) {
-      const char byte = out_.masked[at_];
+      const std::size_t plain = at_;
+      skip_while(kPlainText);
+      fill(plain, at_, '_');
+      const char byte = peek();
       if (byte == quote.closing.front() && looking_at(quote.closing)) {
         if (in_format_spec) unterminated(quote);
         return;
@@ -317,6 +354,7 @@ class Lexer {
   std::string_view source_;
   std::size_t at_;
   LexedSource out_;
+  char* bytes_ = nullptr;  // Of the masked copy.
   TokenOrder order_;
   IndentationChecker indentation_;
   std::vector<std::size_t> brackets_;

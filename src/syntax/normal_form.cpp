@@ -1,7 +1,6 @@
 #include "syntax/normal_form.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "syntax/nodes.h"
 #include "text/lines.h"
@@ -11,8 +10,6 @@ namespace epweave {
 namespace {
 
 bool is_space(char byte) { return byte == ' ' || (byte >= '\t' && byte <= '\r'); }
-
-char lower(char byte) { return static_cast<char>(std::tolower(static_cast<unsigned char>(byte))); }
 
 // For text that is only ever compared: hidden type parameters and the suffixes of f-string fields.
 std::string without(std::string_view text, std::string_view dropped) {
@@ -28,7 +25,7 @@ std::string normal_number(std::string_view text) {
   for (const char byte : text) {
     if (byte == '.' && number.empty()) number += '0';
     if (number.ends_with('.') && (byte < '0' || byte > '9')) number += '0';
-    if (byte != '+') number += lower(byte);
+    if (byte != '+') number += to_lower(byte);
   }
   return number.ends_with('.') ? number + '0' : number;
 }
@@ -102,7 +99,7 @@ class Normaliser {
     out_ += '"';
     for (const Node* part : node.is("string") ? std::vector{&node} : node.children) {
       std::string prefix = without(part->children.front()->text, "\"'");
-      std::ranges::transform(prefix, prefix.begin(), lower);
+      std::ranges::transform(prefix, prefix.begin(), to_lower);
       const bool formatted = prefix.find_first_of("ft") != std::string::npos;
       const bool raw = prefix.find('r') != std::string::npos;
       kind = without(prefix, "fru");
@@ -152,7 +149,7 @@ class Normaliser {
     if (rest.starts_with("N{")) digits = std::min(rest.find('}'), rest.size());
     out_ += concat('\\', rest.substr(0, 1));
     const std::string_view escape = rest.substr(0, digits + 1);
-    for (std::size_t i = 1; i < escape.size(); ++i) out_ += lower(escape[i]);
+    for (std::size_t i = 1; i < escape.size(); ++i) out_ += to_lower(escape[i]);
     return at + escape.size();
   }
 

@@ -15,29 +15,24 @@ namespace {
 
 // None, True and False are left out: they stand where a name can.
 bool is_keyword(std::string_view word) {
-  switch (word.front()) {
-    case 'a':
-      return is_one_of(word, {"and", "as", "assert", "async", "await"});
-    case 'b':
-      return word == "break";
-    case 'c':
-      return is_one_of(word, {"class", "continue"});
-    case 'd':
-      return is_one_of(word, {"def", "del"});
-    case 'e':
-      return is_one_of(word, {"elif", "else", "except"});
-    case 'f':
-      return is_one_of(word, {"finally", "for", "from"});
-    case 'i':
-      return is_one_of(word, {"if", "import", "in", "is"});
-    case 'n':
-      return is_one_of(word, {"nonlocal", "not"});
-    case 'r':
-      return is_one_of(word, {"raise", "return"});
-    case 'w':
-      return is_one_of(word, {"while", "with"});
+  switch (word.size()) {
+    case 2:
+      return word == "if" || word == "in" || word == "is" || word == "or" || word == "as";
+    case 3:
+      return word == "def" || word == "for" || word == "not" || word == "and" || word == "del" ||
+             word == "try";
+    case 4:
+      return word == "else" || word == "elif" || word == "from" || word == "with" || word == "pass";
+    case 5:
+      return word == "class" || word == "raise" || word == "while" || word == "break" ||
+             word == "yield" || word == "async" || word == "await";
+    case 6:
+      return word == "return" || word == "import" || word == "assert" || word == "except" ||
+             word == "lambda" || word == "global";
+    case 7:
+      return word == "finally";
     default:
-      return is_one_of(word, {"global", "lambda", "or", "pass", "try", "yield"});
+      return word == "continue" || word == "nonlocal";
   }
 }
 
@@ -69,7 +64,7 @@ void TokenOrder::word(std::string_view text, std::size_t offset) {
   } else if (last_ == Last::kDefiner) {
     last_ = Last::kDefinedName;
   } else {
-    const bool soft = is_one_of(text, {"match", "case", "type"});
+    const bool soft = text == "match" || text == "case" || text == "type";
     operand(offset, soft ? Last::kSoftKeyword : Last::kOperand);
   }
 }
@@ -86,26 +81,27 @@ void TokenOrder::string(std::size_t offset) { operand(offset, Last::kString); }
 
 void TokenOrder::symbol(std::string_view text, std::size_t offset, std::size_t bracket_depth) {
   const auto unexpected = [&] { fail(offset, concat("'", text, "' cannot stand here")); };
-  if (text == ",") {
+  const char only = text.size() == 1 ? text.front() : '\0';
+  if (only == ',') {
     if (last_ == Last::kOperator || last_ == Last::kComma || last_ == Last::kStart) unexpected();
     last_ = Last::kComma;
-  } else if (is_one_of(text, {")", "]", "}"})) {
+  } else if (only == ')' || only == ']' || only == '}') {
     if (last_ == Last::kOperator) unexpected();
     last_ = Last::kOperand;
-  } else if (is_one_of(text, {"(", "[", "{", ":", ";"})) {
+  } else if (only == '(' || only == '[' || only == '{' || only == ':' || only == ';') {
     if (text == ":" && bracket_depth == 0) needs_colon_ = false;
     last_ = Last::kOther;
   } else if (text == "...") {
     last_ = Last::kSoftKeyword;  // Either a value or the dots of a relative import.
   } else if (text == ".") {
     last_ = Last::kOperator;
-  } else if (is_one_of(text, {"*", "/"}) && !after_operand()) {
+  } else if ((only == '*' || only == '/') && !after_operand()) {
     if (text == "/" && last_ != Last::kComma) unexpected();
     last_ = Last::kOther;  // Unpacking, or a marker among parameters.
   } else {
-    const bool prefix = is_one_of(text, {"+", "-", "~", "**", "@"});
     const bool after_bare_tuple = text == "=" && last_ == Last::kComma;
-    if (!prefix && !after_operand() && !after_bare_tuple) unexpected();
+    if (!after_operand() && !after_bare_tuple && !is_one_of(text, {"+", "-", "~", "**", "@"}))
+      unexpected();
     last_ = Last::kOperator;
   }
 }

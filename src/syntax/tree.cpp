@@ -91,7 +91,7 @@ const Node& Node::get(std::string_view field_name) const {
 
 void Tree::Deleter::operator()(TSTree* tree) const { ts_tree_delete(tree); }
 
-Tree::Tree(std::string_view source, std::string_view masked, Span span) {
+Tree::Tree(std::string_view source, std::string_view masked, Span span) : base_(span.begin) {
   std::string_view text = span.of(masked);
   RecoveryBudget budget;
   const TSInput input{
@@ -105,10 +105,10 @@ Tree::Tree(std::string_view source, std::string_view masked, Span span) {
   }
   const TSNode root = ts_tree_root_node(tree_.get());
   if (ts_node_has_error(root)) invalid_syntax(span.begin + first_error(root));
-  copy_nodes(source, span.begin);
+  copy_nodes(source);
 }
 
-void Tree::copy_nodes(std::string_view source, std::size_t base) {
+void Tree::copy_nodes(std::string_view source) {
   TSTreeCursor cursor = ts_tree_cursor_new(ts_tree_root_node(tree_.get()));
   const std::unique_ptr<TSTreeCursor, Call<ts_tree_cursor_delete>> release(&cursor);
   std::vector<Node*> open;
@@ -118,9 +118,9 @@ void Tree::copy_nodes(std::string_view source, std::size_t base) {
       Node& node = nodes_.emplace_back();
       node.type = ts_node_type(raw);
       if (const char* field = ts_tree_cursor_current_field_name(&cursor)) node.field = field;
-      node.span = {base + ts_node_start_byte(raw), base + ts_node_end_byte(raw)};
+      node.span = {base_ + ts_node_start_byte(raw), base_ + ts_node_end_byte(raw)};
       node.text = node.span.of(source);
-      by_id_.emplace(raw.id, &node);
+
       // The grammar also takes Python 2's statements.
       if (node.is("exec_statement")) invalid_syntax(node.span.begin);
       if (!open.empty()) {
@@ -129,6 +129,7 @@ void Tree::copy_nodes(std::string_view source, std::size_t base) {
         open.back()->shape += '$';
       }
       if (ts_tree_cursor_goto_first_child(&cursor)) {
+        node.children.reserve(ts_node_named_child_count(raw));
         open.push_back(&node);
         if (open.size() <= limits::kTreeDepth) continue;
         throw SourceError(SourceError::Kind::kLimit, node.span.begin,
@@ -142,6 +143,17 @@ void Tree::copy_nodes(std::string_view source, std::size_t base) {
       open.pop_back();
     }
   }
+}
+
+const Node* Tree::node_at(Span span, std::string_view type) const {
+  const Node* node = &root();
+  while (node->span != span || node->type != type) {
+    const auto next = std::ranges::lower_bound(node->children, span.end, {},
+                                               [](const Node* child) { return child->span.end; });
+    if (next == node->children.end()) return nullptr;
+    node = *next;
+  }
+  return node;
 }
 
 const Node* QueryMatch::find(std::string_view capture) const {
@@ -171,18 +183,27 @@ Query::Query(std::string_view text) {
   }
 }
 
-std::vector<QueryMatch> Query::matches(const Tree& tree) const {
+std::vector<QueryMatch> Query::matches(const Tree& tree, Span skipped) const {
   const std::unique_ptr<TSQueryCursor, Call<ts_query_cursor_delete>> cursor(ts_query_cursor_new());
-  ts_query_cursor_exec(cursor.get(), query_.get(), ts_tree_root_node(tree.tree_.get()));
+  const Span whole = tree.root().span;
+  std::vector<Span> ranges{whole};
+  if (!skipped.empty()) ranges = {{whole.begin, skipped.begin}, {skipped.end, whole.end}};
   std::vector<QueryMatch> found;
-  for (TSQueryMatch raw; ts_query_cursor_next_match(cursor.get(), &raw);) {
-    QueryMatch& match = found.emplace_back();
-    match.pattern_offset = ts_query_start_byte_for_pattern(query_.get(), raw.pattern_index);
-    for (const TSQueryCapture& capture : std::span(raw.captures, raw.capture_count)) {
-      std::uint32_t length = 0;
-      const char* name = ts_query_capture_name_for_id(query_.get(), capture.index, &length);
-      if (const auto node = tree.by_id_.find(capture.node.id); node != tree.by_id_.end()) {
-        match.captures.emplace_back(std::string_view(name, length), node->second);
+  for (const Span range : ranges) {
+    if (range.end <= range.begin) continue;
+    ts_query_cursor_set_byte_range(cursor.get(),
+                                   static_cast<std::uint32_t>(range.begin - tree.base_),
+                                   static_cast<std::uint32_t>(range.end - tree.base_));
+    ts_query_cursor_exec(cursor.get(), query_.get(), ts_tree_root_node(tree.tree_.get()));
+    for (TSQueryMatch raw; ts_query_cursor_next_match(cursor.get(), &raw);) {
+      QueryMatch& match = found.emplace_back();
+      match.pattern_offset = ts_query_start_byte_for_pattern(query_.get(), raw.pattern_index);
+      for (const auto& [node, index] : std::span(raw.captures, raw.capture_count)) {
+        std::uint32_t length = 0;
+        const char* name = ts_query_capture_name_for_id(query_.get(), index, &length);
+        const Span span{tree.base_ + ts_node_start_byte(node), tree.base_ + ts_node_end_byte(node)};
+        match.captures.emplace_back(std::string_view(name, length),
+                                    tree.node_at(span, ts_node_type(node)));
       }
     }
   }

@@ -5,7 +5,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "text/span.h"
@@ -66,11 +65,12 @@ class Tree {
     void operator()(TSTree* tree) const;
   };
 
-  void copy_nodes(std::string_view source, std::size_t base);
+  void copy_nodes(std::string_view source);
+  [[nodiscard]] const Node* node_at(Span span, std::string_view type) const;
 
   std::unique_ptr<TSTree, Deleter> tree_;
   std::deque<Node> nodes_;
-  std::unordered_map<const void*, const Node*> by_id_;
+  std::size_t base_;
 };
 
 struct QueryMatch {
@@ -86,7 +86,8 @@ class Query {
   // Throws std::invalid_argument, quoting the place, if the text is no valid query.
   explicit Query(std::string_view text);
 
-  [[nodiscard]] std::vector<QueryMatch> matches(const Tree& tree) const;
+  // All but those that lie wholly within `skipped`.
+  [[nodiscard]] std::vector<QueryMatch> matches(const Tree& tree, Span skipped) const;
 
  private:
   struct Deleter {

@@ -30,6 +30,10 @@ constexpr bool is_word_byte(char byte) {
          (byte >= '0' && byte <= '9');
 }
 
+constexpr char to_lower(char byte) {
+  return byte >= 'A' && byte <= 'Z' ? static_cast<char>(byte - 'A' + 'a') : byte;
+}
+
 template <typename Range>
 std::string join(const Range& parts, std::string_view separator) {
   std::string out;

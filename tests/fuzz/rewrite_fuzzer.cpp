@@ -39,6 +39,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
                          source.find("epweave") == std::string_view::npos;
   if (!was_plain) return 0;
   require(!has_code(first, epweave::codes::kSelfCheck));
+  require(pipeline.rewrite(source, {.preview = true}).edits.size() == first.edits.size());
   if (first.edits.empty()) return 0;
 
   const epweave::SourceOutcome second = pipeline.rewrite(first.text, {});
