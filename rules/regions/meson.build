@@ -1,4 +1,4 @@
-# Queries here spell a parent as `_`: tree-sitter takes a millisecond to analyse each named one.
+# Reuse a query, to the letter, where you can: each different one adds a millisecond to a run.
 # In order: the first rule that accepts an attribute decides what it is.
 rule_files += files(
   'inner-routing.toml',

@@ -119,9 +119,16 @@ class BlockProver {
     for (const MethodFacts& method : methods_) {
       if (!reachable_.contains(&method)) continue;
       for (const Candidate& candidate : candidates_) {
-        if (!candidate.kind && method.function->body().contains(*candidate.mention)) {
-          throw Refusal(codes::kUnsupportedLayout, candidate.mention->span.begin,
-                        concat(quoted(*candidate.mention), ' ', candidate.refusal));
+        const auto is_mention = [&](const Node& node) {
+          return own_attribute(node, method.function->receiver) == candidate.set.name &&
+                 node.is("attribute");
+        };
+        const Node* mention = candidate.kind || method.inherited
+                                  ? nullptr
+                                  : find_node(method.function->body(), is_mention);
+        if (mention != nullptr) {
+          throw Refusal(codes::kUnsupportedLayout, mention->span.begin,
+                        concat(quoted(*mention), ' ', candidate.refusal));
         }
       }
       for (const auto& [candidate, node] : method.strays) {

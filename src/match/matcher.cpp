@@ -113,6 +113,8 @@ std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const Class
         !attribute.empty() && std::ranges::find(hints.named, attribute) != hints.named.end();
     const Facts facts = [&](std::string_view name) {
       if (named && name == "attribute") return std::string("experts");
+      if (name == "argument_count" && call_of(*mention) != nullptr)
+        return std::to_string(arguments_of(*call_of(*mention)).size());
       const Node* capture = match.captures.find(name);
       return capture != nullptr ? std::string(capture->span.of(index_.masked()))
                                 : fact(name, attribute, info, context);
@@ -122,8 +124,7 @@ std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const Class
     add_candidate({.set = {.name = std::string(attribute)},
                    .rule = match.rule->name,
                    .kind = match.rule->kind,
-                   .refusal = match.rule->refusal,
-                   .mention = mention},
+                   .refusal = match.rule->refusal},
                   info, context, candidates);
   }
   for (const RegionSummary& region : hints.standing) {
@@ -150,7 +151,11 @@ void Matcher::add_candidate(Candidate candidate, const ClassInfo& info, const Cl
       set.stacked && std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
         return inner != info.definition && is_block(*inner);
       });
-  if (!delegates) candidates.push_back(std::move(candidate));
+  // A class that serves as another's experts is sharded from outside, however it holds its weights.
+  const bool is_held = !candidate.kind && made_by.find("Parameter") != std::string::npos &&
+                       index_.masked().find(concat("experts = ", info.definition->name, '(')) !=
+                           std::string_view::npos;
+  if (!delegates && !is_held) candidates.push_back(std::move(candidate));
 }
 
 }  // namespace epweave

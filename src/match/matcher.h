@@ -17,7 +17,7 @@ struct Candidate {
   std::string rule;
   std::optional<RegionKind> kind;  // None if the rule refuses it.
   std::string refusal;
-  const Node* mention = nullptr;
+
   bool constructed = false;  // The file shows it to be a container of modules.
 };
 

@@ -60,11 +60,12 @@ bool has_capture(const Rule& rule, std::string_view name) {
 
 void check_condition(const Rule& rule, const Condition& condition, const std::string& path) {
   for (const auto& [fact, pattern] : condition) {
-    if (!is_one_of(fact, {"attribute", "constructor", "definition", "class", "bases"}) &&
+    if (!is_one_of(
+            fact, {"attribute", "constructor", "definition", "class", "bases", "argument_count"}) &&
         !has_capture(rule, fact)) {
       bad_rule(path, concat('`', fact,
                             "` is neither a capture of the query nor one of attribute, "
-                            "constructor, definition, class and bases"));
+                            "constructor, definition, class, bases and argument_count"));
     }
     if (!pattern.error().empty()) bad_rule(path, concat('`', fact, "`: ", pattern.error()));
   }
