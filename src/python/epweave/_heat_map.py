@@ -14,7 +14,7 @@ _MOST_NUMBERED = 32  # With more experts, cells are too narrow for their numbers
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; margin: 24px; color: #1d2125; background: #fff }
 h1 { font-size: 20px; margin: 0 0 4px } p { margin: 4px 0 12px; color: #50565c }
-.map { overflow-x: auto } pre { font-size: 12px; margin-top: 20px; overflow-x: auto }
+.map { overflow-x: auto } pre { font-size: 12px; margin-top: 20px; white-space: pre-wrap }
 table { border-collapse: collapse; font-size: 12px; font-variant-numeric: tabular-nums }
 th { font-weight: 500; color: #50565c; padding: 2px 8px; white-space: nowrap }
 th[scope=row] { text-align: right; color: inherit }

@@ -75,7 +75,7 @@ def summarise(traces: Traces) -> str:
         rank, rows, ratio = traces.layers[name].busiest_rank()
         layer_rows.append([name, *times(launches), str(rank), f"{rows:,}", f"{ratio:.2f}x"])
 
-    lines = [f"Milliseconds over {steps} step(s), forward and backward", ""]
+    lines = [f"Milliseconds in {steps} step{'s' * (steps != 1)}, forward and backward", ""]
     lines += [*_table(["Rank", *stages, "rows", "MB sent"], rank_rows), ""]
     lines += [*_table(["Layer", *stages, "busiest rank", "its rows", "of mean"], layer_rows), ""]
     lines += [
