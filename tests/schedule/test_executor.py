@@ -226,6 +226,20 @@ def test_an_experts_error_is_raised_on_every_rank_and_leaves_them_in_step(groups
     groups[2].run(_failing_expert)
 
 
+def _without_the_binary():
+    model = build("Loop", count=11)
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank():
+            patch.setenv("EPWEAVE_BINARY", "/nowhere")
+        with pytest.raises((FileNotFoundError, epweave.ExpertParallelError), match="not a program"):
+            scheduled(model)
+    matches(model, different_batches)
+
+
+def test_a_missing_binary_is_raised_on_every_rank_and_leaves_the_model_whole(groups):
+    groups[2].run(_without_the_binary)
+
+
 def _stalls():
     model = scheduled(build("Loop"), timeout=timedelta(seconds=1))
     if dist.get_rank():

@@ -94,6 +94,6 @@ class Executor(Protocol):
     per_expert: bool
 
     def prepare(self, placement: Placement, channel: Channel) -> Any:
-        """Called once, for the runtime config that the launch boundary gives each call."""
+        """The runtime config that the launch boundary gives each call."""
 
     def run(self, exchange: Exchange) -> Delivery: ...

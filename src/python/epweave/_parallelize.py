@@ -108,6 +108,8 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
         found = {id(f): f for block in blocks for f in block.sets.values() if f is not None}
         placed = [(f, place(f, channel.size)) for f in found.values()]
         _check_ties(model, placed)
+        for _, placement in placed:  # It may need the binary. What it gets is cached.
+            EXECUTORS[executor]().prepare(placement, channel)
     if not any(_agree(model, layout, placed, executor)) and is_dense:
         find_blocks(model)  # No stage has a block, which this explains.
     make_alike(model, layout)
