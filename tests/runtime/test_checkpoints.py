@@ -86,10 +86,33 @@ def test_biases_scales_and_tables_load_with_their_experts(two_ranks, tmp_path):
     two_ranks.run(_every_form, tmp_path)
 
 
+def _listed_scales(source, folder):
+    def build():
+        model = simple(source, "listed")
+        for expert in model.layers[0].moe.experts:
+            expert.register_buffer("scale", torch.ones(()))
+            expert.register_forward_hook(lambda module, _, output: output * module.scale)
+        return model
+
+    reference = build()
+    for number, expert in enumerate(reference.layers[0].moe.experts):
+        expert.scale += number
+    model = quietly(build, write(reference.state_dict(), folder))
+    assert len(list(model.buffers())) == 3
+    assert_state(model, reference)
+    ids = batch(dist.get_rank())
+    assert_close(model(ids)[0], reference(ids)[0], "logits")
+
+
+def test_scales_stay_with_listed_experts(two_ranks, rewritten_fixtures, tmp_path):
+    two_ranks.run(_listed_scales, rewritten_fixtures, tmp_path)
+
+
 def _misfits(source, kind, folder):
     def build():
         model = simple(source, kind)
         model.head.weight = model.embed.weight
+        model.head.bias.data = torch.ones(32)
         return model
 
     state = build().state_dict()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
 
 from . import _transformers
 from ._errors import refusal
@@ -96,5 +97,15 @@ def _parameters_on_meta() -> Iterator[None]:
             state["_ep_on_meta"] = empty
         return state["_ep_on_meta"]
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _DataToMeta():
         yield
+
+
+class _DataToMeta(TorchFunctionMode):
+    """Lets `parameter.data = values` initialise a parameter that has been put on meta."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_setter = getattr(func, "__name__", "") == "__set__"
+        if is_setter and func.__self__ is Tensor.data and args[0].is_meta:
+            args = args[0], args[1].to("meta")
+        return func(*args, **(kwargs or {}))
