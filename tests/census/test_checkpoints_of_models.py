@@ -179,6 +179,8 @@ def _lora(folder, listed):
     own = folder / str(dist.get_rank())
     model.save_pretrained(own)
     assert_stored(own, peft.get_peft_model_state_dict(reference))
+    with refused(match="only this rank's experts"):
+        model.get_base_model().save_pretrained(own)
     with refused(match="PEFT adapters.*merge_and_unload"):
         epweave.save_pretrained(model, folder / "merged")
     epweave.save_pretrained(model.merge_and_unload(), folder / "merged")

@@ -137,15 +137,20 @@ def test_idle_ranks_and_checkpointing_with_replicated_tokens(four_ranks, rewritt
     four_ranks.run(_idle_under_tensor_parallelism, rewritten_fixtures, kind)
 
 
-def _pipelined(folder, kind, cut):
+def _pipelined(folder, kind, cut, saved):
     mesh = mesh_of(pp=2, dp=2)
     stage, own = mesh.get_coordinate()
     reference = styled(folder, kind)
-    model = copy.deepcopy(reference)
-    for number in range(cut, 2) if stage == 0 else range(cut):
-        model.layers[number] = nn.Identity()
-    setattr(model, "head" if stage == 0 else "embed", nn.Identity())
-    epweave.parallelize(model, mesh=mesh)
+
+    def own_stage():
+        model = styled(folder, kind)
+        for number in range(cut, 2) if stage == 0 else range(cut):
+            model.layers[number] = nn.Identity()
+        setattr(model, "head" if stage == 0 else "embed", nn.Identity())
+        return model
+
+    epweave.save_pretrained(epweave.parallelize(own_stage(), mesh=mesh), saved)
+    model = epweave.from_pretrained(own_stage, saved, mesh=mesh, progress=False)
     assert ParallelModel.of(model).layout.channel.ranks == [2 * stage, 2 * stage + 1]
     assert_state(model, reference)
 
@@ -166,8 +171,8 @@ def _pipelined(folder, kind, cut):
 
 @each_kind
 @pytest.mark.parametrize("cut", [1, 2], ids=["a block in each stage", "a stage without one"])
-def test_pipeline_parallelism(four_ranks, rewritten_fixtures, kind, cut):
-    four_ranks.run(_pipelined, rewritten_fixtures, kind, cut)
+def test_pipeline_parallelism(four_ranks, rewritten_fixtures, kind, cut, tmp_path):
+    four_ranks.run(_pipelined, rewritten_fixtures, kind, cut, tmp_path)
 
 
 def _refused_meshes(folder):

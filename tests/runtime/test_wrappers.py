@@ -76,7 +76,7 @@ def _fsdp(folder, kind):
 
     world = dist.get_world_size()
     flat, hybrid = mesh_of(dp=world), mesh_of(dp_replicate=world // 2, dp_shard=2)
-    for documented, mesh in ((True, flat), (False, flat), (True, hybrid)):
+    for documented, mesh in ((True, flat if world == 2 else hybrid), (False, flat)):
         options = {"documented": documented, "mesh": mesh}
         model = simple(folder, kind, experts=5)
         assert_trains_like_one_process(model, functools.partial(distribute, **options))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ._errors import refusal
 from ._parallel_model import ParallelModel, is_parallel
+from ._transformers import is_model
 from ._weights import named_tensors
 
 
@@ -36,13 +37,14 @@ def guard_save_pretrained(module: nn.Module, part: nn.Module) -> None:
     vars(module)["save_pretrained"] = save_pretrained
 
 
-def _check_saves_no_experts(model: nn.Module) -> None:
+def _check_saves_no_experts(model: Any) -> None:
     layout, sets = ParallelModel.of(model)
     if layout.channel.size == 1:
         return
-    # A model with PEFT adapters saves only those, under keys that have the adapter's name.
+    # A PEFT model saves only its adapters, under keys that have their names. So does one of
+    # transformers that added them itself, but not one that a PEFT model wraps.
     adapters = set(getattr(model, "peft_config", None) or ())
-    if not adapters:
+    if not adapters or (is_model(model) and not model._hf_peft_config_loaded):
         raise refusal(
             type(model).__name__,
             "its own save_pretrained would write only this rank's experts",

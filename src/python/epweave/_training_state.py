@@ -21,6 +21,12 @@ FORMAT = 1
 _NOT_SETTINGS = ("params", "param_names")
 
 
+class _State(dict[str, Any]):
+    """Remembers the optimizer state made for it, so that loading need not allocate it twice."""
+
+    blanks: dict[str, dict[str, Any]]
+
+
 class TrainingState:
     """What `dcp.save`, `dcp.async_save` and `dcp.load` take in place of a parallel model.
 
@@ -34,7 +40,8 @@ class TrainingState:
     def state_dict(self) -> dict[str, Any]:
         """Its tensors are the live ones or views of them, so loading fills them in place."""
         shares = ParallelModel.of(self._model).shares()
-        state: dict[str, Any] = {"format": FORMAT}
+        state = _State(format=FORMAT)
+        state.blanks = {}
         for key, value in local_state(self._model).items():
             state.update(_entries(f"model.{key}", value, shares.get(id(value))))
         for number, optimizer in enumerate(self._optimizers):
@@ -44,8 +51,10 @@ class TrainingState:
             )
         for prefix, optimizer, group, parameter in self._optimized():
             # An expert that has been idle so far has no state, but the loader needs the same keys.
-            state[f"{prefix}.started"] = bool(optimizer.state.get(parameter))
-            values = optimizer.state.get(parameter) or _blank_state(optimizer, group, parameter)
+            values = optimizer.state.get(parameter)
+            state[f"{prefix}.started"] = bool(values)
+            if not values:
+                values = state.blanks[prefix] = _blank_state(optimizer, group, parameter)
             for name, value in values.items():
                 share = _share_of(name, value, shares.get(id(parameter)))
                 state.update(_entries(f"{prefix}.{name}", value, share))
@@ -81,7 +90,9 @@ class TrainingState:
             for group, saved in zip(optimizer.param_groups, settings, strict=True):
                 group.update(saved)
         for prefix, optimizer, group, parameter in self._optimized():
-            values = optimizer.state.pop(parameter, None)
+            values = optimizer.state.pop(parameter, None) or getattr(state, "blanks", {}).get(
+                prefix
+            )
             if state[f"{prefix}.started"]:
                 share = shares.get(id(parameter))
                 optimizer.state[parameter] = {
