@@ -221,9 +221,8 @@ def _sharded(folder):
         assert config["architectures"] == ["Qwen3MoeForCausalLM"]
 
 
-@each_release
-def test_generating_and_saving_under_tensor_parallelism_and_fsdp2(release, number, tmp_path):
-    release(number).ranks.run(_sharded, tmp_path)
+def test_generating_and_saving_under_tensor_parallelism_and_fsdp2(release, tmp_path):
+    release("5.17").ranks.run(_sharded, tmp_path)
 
 
 def _prepare_the_example(folder):

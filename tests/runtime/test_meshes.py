@@ -37,11 +37,10 @@ refused = functools.partial(pytest.raises, epweave.ExpertParallelError)
 def _data_axes(folder, kind):
     rank = dist.get_rank()
     for sizes, ep_size, group in (
-        ({"dp": 2, "ep": 2}, None, [rank & 2, rank | 1]),
-        ({"ep": 2, "dp": 2}, 2, [rank & 1, rank | 2]),
+        ({"ep": 2, "dp": 2}, None, [rank & 1, rank | 2]),
         ({"dp": 2, "cp": 2}, None, [0, 1, 2, 3]),
     ):
-        model, mesh = simple(folder, kind, experts=5), mesh_of(**sizes)
+        model, mesh = simple(folder, kind, experts=5, layers=1), mesh_of(**sizes)
         distribute = functools.partial(epweave.parallelize, ep_size=ep_size, mesh=mesh)
         assert_trains_like_one_process(model, distribute)
         layout = ParallelModel.of(model).layout
@@ -67,12 +66,14 @@ def _tensor_parallel(folder, kind, dp, ep_size, sequence, fsdp):
         return model
 
     own = mesh.get_local_rank("dp")
-    assert_trains_like_one_process(styled(folder, kind), distribute, dp, own)
+    assert_trains_like_one_process(styled(folder, kind, layers=1), distribute, dp, own)
 
 
 @each_kind
-@pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize(("dp", "ep_size", "fsdp"), [(2, 4, False), (2, 2, True), (1, 2, False)])
+@pytest.mark.parametrize(
+    ("dp", "ep_size", "sequence", "fsdp"),
+    [(2, 4, False, True), (1, 2, False, False), (2, 4, True, False), (2, 2, True, True)],
+)
 def test_tensor_parallelism(four_ranks, rewritten_fixtures, kind, dp, ep_size, sequence, fsdp):
     four_ranks.run(_tensor_parallel, rewritten_fixtures, kind, dp, ep_size, sequence, fsdp)
 

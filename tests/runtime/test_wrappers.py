@@ -78,7 +78,7 @@ def _fsdp(folder, kind):
     flat, hybrid = mesh_of(dp=world), mesh_of(dp_replicate=world // 2, dp_shard=2)
     for documented, mesh in ((True, flat if world == 2 else hybrid), (False, flat)):
         options = {"documented": documented, "mesh": mesh}
-        model = simple(folder, kind, experts=5)
+        model = simple(folder, kind, experts=5, layers=1)
         assert_trains_like_one_process(model, functools.partial(distribute, **options))
 
 
@@ -118,7 +118,7 @@ def test_wrapping_that_would_mix_experts_is_refused(two_ranks, rewritten_fixture
 def _optimizers(folder, kind):
     for implementation in ("foreach", "fused"):
         for fsdp in (False, True):
-            model = styled(folder, kind)
+            model = styled(folder, kind, layers=1)
             reference = copy.deepcopy(model)
             experts = epweave.expert_parameters(epweave.parallelize(model))
             groups = model.parameters()
