@@ -1,6 +1,7 @@
 rule_files = files('vocabulary.toml')
 subdir('regions')
 subdir('graphs')
+subdir('plan')
 
 embedded_rules = custom_target(
   input: rule_files,

@@ -1,1 +1,16 @@
-library_sources += files('json.cpp', 'json_text.cpp', 'plan.cpp')
+library_sources += files(
+  'checkpoint.cpp',
+  'costs.cpp',
+  'json.cpp',
+  'json_text.cpp',
+  'layout.cpp',
+  'model_keys.cpp',
+  'placement.cpp',
+  'plan.cpp',
+  'planner.cpp',
+  'recorded_tree.cpp',
+  'report.cpp',
+  'sizes.cpp',
+  'traced_tree.cpp',
+)
+subdir('trace')

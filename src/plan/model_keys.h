@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plan/json.h"
+
+namespace epweave {
+
+// rules/plan/keys.toml: for each quantity, the names that configs give it.
+class ModelKeys {
+ public:
+  using Aliases = std::map<std::string, std::vector<std::string>, std::less<>>;
+
+  explicit ModelKeys(Aliases aliases) : aliases_(std::move(aliases)) {}
+
+  [[nodiscard]] const Aliases& all() const { return aliases_; }
+  [[nodiscard]] const std::vector<std::string>& names(std::string_view quantity) const;
+  [[nodiscard]] bool means(std::string_view quantity, std::string_view name) const;
+
+  // Throws PlanError unless the config is an object whose main sizes are usable.
+  void check(const Json& config) const;
+  // The configs from the one that counts the experts outward to the whole.
+  [[nodiscard]] std::vector<const Json*> scopes(const Json& config) const;
+  // Zero if none of the scopes has it.
+  [[nodiscard]] std::int64_t find(const Json& config, std::string_view quantity) const;
+
+ private:
+  Aliases aliases_;
+};
+
+}  // namespace epweave

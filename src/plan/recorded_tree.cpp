@@ -1,0 +1,85 @@
+#include "plan/recorded_tree.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "plan/checkpoint.h"
+#include "plan/codes.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+Weight weight_of(const std::string& name, const ParameterRecord& record) {
+  return {name, {record.shape.begin(), record.shape.end()}, bytes_of_dtype(record.dtype)};
+}
+
+// The file's keys are in no useful order. This one puts layer 2 before layer 10.
+std::string sort_key(std::string_view name) {
+  std::string key;
+  for (std::size_t at = 0; at < name.size();) {
+    const std::size_t end = std::min(name.find_first_not_of("0123456789", at), name.size());
+    if (end > at) key += static_cast<char>(end - at);
+    key += name.substr(at, end - at + 1);
+    at = end + 1;
+  }
+  return key;
+}
+
+TreeBlock block_of(const BlockRecord& record, const SourceLoader& loader, const Routing& routing) {
+  TreeBlock block{.fqn = record.name,
+                  .class_name = record.class_name,
+                  .source_classes = {},
+                  .experts = record.experts,
+                  .counts = {static_cast<std::int64_t>(record.expert_count)},
+                  .routing = routing};
+  const std::string& path = record.forward ? record.forward->source_file : record.source_file;
+  const SourceFile* file = loader(path);
+  if (file == nullptr) {
+    throw PlanError(codes::kNoSource,
+                    concat("the source of the recorded `", record.name, "` is gone"), path);
+  }
+  for (const BlockSummary& summary : file->blocks) {
+    const auto patch = std::ranges::find(summary.patches, record.name, &Patch::module);
+    if (patch == summary.patches.end()) continue;
+    block.form = patch->kind;
+    block.source_classes = {summary.class_name};
+    for (const RegionSummary& region : summary.regions) {
+      if (record.experts.empty() && std::ranges::count(block.experts, region.experts) == 0) {
+        block.experts.push_back(region.experts);
+      }
+    }
+    return block;
+  }
+  const auto error = std::ranges::find(file->findings, Severity::kError, &Finding::severity);
+  if (error != file->findings.end())
+    throw PlanError(error->code, error->cause, path, error->location);
+  throw PlanError(codes::kNoBoundary,
+                  concat("no region was found in the recorded `", record.name, '`'), path);
+}
+
+}  // namespace
+
+ModelTree recorded_tree(const Records& records, const SourceLoader& loader,
+                        const Routing& routing) {
+  ModelTree tree;
+  std::unordered_set<std::string_view> names;
+  std::vector<std::pair<std::string, Weight>> weights;
+  for (const ParameterRecord& parameter : records.parameters) {
+    names.insert(parameter.name);
+    weights.emplace_back(sort_key(parameter.name), weight_of(parameter.name, parameter));
+  }
+  for (const BlockRecord& record : records.blocks) {
+    tree.blocks.push_back(block_of(record, loader, routing));
+    for (const ParameterRecord& parameter : record.parameters) {
+      const std::string name = dotted(record.name, parameter.name);
+      if (names.contains(name)) continue;
+      weights.emplace_back(sort_key(name), weight_of(name, parameter)).second.is_tied = true;
+    }
+  }
+  std::ranges::sort(weights, {}, &std::pair<std::string, Weight>::first);
+  for (auto& entry : weights) tree.weights.push_back(std::move(entry.second));
+  return tree;
+}
+
+}  // namespace epweave

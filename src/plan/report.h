@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "plan/planner.h"
+
+namespace epweave {
+
+// The plan file: the plan, and what was predicted for it.
+std::string planning_json(const Planning& planning);
+// The summary and the ranked table. `names_are_real` is false for a model made up from its config.
+std::string planning_text(const Planning& planning, const ModelSizes& model, bool names_are_real);
+
+std::string format_bytes(std::int64_t bytes);
+// "80GiB", "1.5 TB" or a plain number of bytes.
+std::optional<std::int64_t> parse_bytes(std::string_view text);
+
+}  // namespace epweave
