@@ -9,6 +9,7 @@ subdir('match')
 subdir('rewrite')
 subdir('plan')
 subdir('schedule')
+subdir('session')
 
 library_deps = [tree_sitter_dep, re2_dep, toml_dep, threads_dep]
 core_dep = declare_dependency(

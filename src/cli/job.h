@@ -14,6 +14,10 @@ struct Job {
   bool diff = false;
   bool check = false;
   std::string records_path;
+  std::string plan_path;
+  std::string plan_digest;
+  std::string report_path;
+  std::string out;  // The folder for a copy. Empty to write in place.
   PipelineOptions options;
 
   [[nodiscard]] bool previews() const { return diff || check; }

@@ -13,9 +13,9 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
-    const int exit_code = run_command_line(
-        {rewrite_command(), revert_command(), explain_command(), schedule_command()},
-        {argv + 1, argv + argc});
+    const int exit_code = run_command_line({rewrite_command(), revert_command(), explain_command(),
+                                            plan_command(), schedule_command()},
+                                           {argv + 1, argv + argc});
     if (!flush_standard_output()) throw std::runtime_error("cannot write to standard output");
     return exit_code;
   } catch (const PlanError& error) {

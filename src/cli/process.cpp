@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "cli/build_report.h"
 #include "cli/codes.h"
 #include "cli/disk.h"
 #include "cli/failure.h"
 #include "cli/paths.h"
+#include "cli/published_folder.h"
 #include "cli/replace_file.h"
+#include "plan/codes.h"
 #include "text/diff.h"
 #include "text/strings.h"
 
@@ -39,67 +42,235 @@ std::optional<std::string> modular_origin(const std::string& path, std::string_v
   return std::nullopt;
 }
 
-void transform_text(const Job& job, std::string_view text, FileResult& result) {
-  const Source& source = *result.source;
-  const Pipeline& pipeline = *source.project->pipeline;
-  SourceOutcome outcome =
-      job.action == Action::kRevert
-          ? pipeline.revert(text, job.options)
-          : pipeline.rewrite(text, job.options, source.path, source.project->settings.boundaries);
-  result.matched = std::move(outcome.matched);
-  result.blocks = std::move(outcome.blocks);
-  result.findings = std::move(outcome.findings);
-  if (outcome.edits.empty()) return;
-
-  result.status = FileStatus::kChanged;
-  if (job.diff) {
-    // The real path, since git does not patch through a symbolic link.
-    result.output = unified_diff(relative_path(source.path), text, outcome.edits);
-  } else if (job.writes() && source.from_standard_input) {
-    result.output = std::move(outcome.text);
-  } else if (job.writes()) {
-    replace_file(source.path, text, outcome.text);
-  }
-
-  if (job.action != Action::kRewrite) return;
-  if (const auto origin = modular_origin(source.path, text)) {
-    const std::string cause =
-        concat("this file is generated from ", *origin, ", so regeneration will erase the rewrite");
-    result.findings.push_back({Severity::kWarning, codes::kGeneratedFile, {}, {}, cause});
+FileStatus status_of(const Snapshot& snapshot) {
+  switch (snapshot.state) {
+    case BuildState::kDerived:
+    case BuildState::kGenerated:
+      return FileStatus::kChanged;
+    case BuildState::kNotRequired:
+      return FileStatus::kUnchanged;
+    case BuildState::kSkipped:  // With a plan, it is a copy that is already there.
+      return snapshot.plan ? FileStatus::kUnchanged : FileStatus::kExcluded;
+    default:
+      return FileStatus::kFailed;
   }
 }
+
+BuildFailure failure_of(std::string stage, const std::vector<Finding>& findings) {
+  BuildFailure failure{std::move(stage), {}, {}};
+  for (const Finding& finding : findings) {
+    if (finding.severity != Severity::kError) continue;
+    if (failure.reason.empty()) failure.reason = finding.code.title;
+    failure.details.push_back(concat(finding.code.id, ": ", finding.cause));
+  }
+  return failure;
+}
+
+Replacements replacements_of(const FileResult& result) {
+  Replacements replacements;
+  for (const BlockSummary& block : result.blocks) {
+    replacements.applied.insert(replacements.applied.end(), block.patches.begin(),
+                                block.patches.end());
+    if (block.patches.empty() && !block.regions.empty() && block.state != BlockState::kRefused) {
+      replacements.applied.push_back({"*", block.class_name, block.regions[0].kind, "method"});
+    }
+  }
+  if (has_errors(result.findings)) replacements.applied.clear();
+  for (const RequestedModule& module : result.matched) {
+    const Instance& instance = module.instance;
+    replacements.declared.push_back(concat(instance.name, ": ", instance.class_name));
+    if (std::ranges::none_of(replacements.applied, [&](const Patch& patch) {
+          return patch.module == instance.name && patch.class_name == instance.class_name;
+        })) {
+      replacements.unmatched.push_back(replacements.declared.back());
+    }
+  }
+  return replacements;
+}
+
+// One source on its way through a session.
+class FileBuild {
+ public:
+  FileBuild(const Source& source, const Job& job) : source_(source), job_(job) {
+    result_.source = &source;
+    result_.findings = source.problems;
+  }
+
+  FileResult run() {
+    attempt([&] { read(); });
+    session_.record_source({source_.name, was_read_ ? digest(text_) : ""});
+    if (has_errors(result_.findings)) {
+      session_.fail(failure_of("input", result_.findings));
+    } else if (source_.excluded) {
+      session_.skip("the settings exclude it");
+    } else {
+      attempt([&] { analyse(); });
+      if (has_errors(result_.findings)) session_.fail(failure_of("analysis", result_.findings));
+    }
+    session_.record_diagnostics(result_.findings);
+    const Session::Publisher publisher = [&](const Snapshot& snapshot) {
+      attempt([&] { write(snapshot); });
+      if (has_errors(result_.findings)) session_.fail(failure_of("generation", result_.findings));
+    };
+    result_.snapshot = session_.finish(job_.writes() ? publisher : nullptr);
+    result_.status = status_of(*result_.snapshot);
+    std::ranges::stable_sort(result_.findings, {}, &Finding::location);
+    result_.excerpts = excerpts_for(source_.problems.empty() ? text_ : "", result_.findings);
+    return std::move(result_);
+  }
+
+ private:
+  void attempt(const auto& step) {
+    try {
+      step();
+    } catch (const Failure& failure) {
+      result_.findings.push_back(failure.finding());
+    } catch (const std::bad_alloc&) {
+      result_.findings.push_back(Failure(codes::kUnexpectedFailure, "out of memory").finding());
+    } catch (const std::exception& error) {
+      result_.findings.push_back(Failure(codes::kUnexpectedFailure, error.what()).finding());
+    }
+  }
+
+  // Hashing would cost more than the prefilter does, so it is done only for a reader.
+  [[nodiscard]] std::string digest(std::string_view bytes) const {
+    return job_.report_path.empty() && job_.out.empty() ? "" : digest_of(bytes);
+  }
+
+  void read() {
+    thread_local FileReader reader;
+    if (source_.from_standard_input) {
+      text_ = reader.read_standard_input();
+      // An editor replaces its buffer with whatever comes back, even after an error.
+      if (job_.writes()) result_.output = text_;
+    } else if (source_.problems.empty() && !source_.excluded) {
+      text_ = reader.read(source_.path);
+    } else {
+      return;
+    }
+    was_read_ = true;
+  }
+
+  [[nodiscard]] SourceOutcome rewrite(const std::string& path, std::string_view text) const {
+    const Project& project = *source_.project;
+    return project.pipeline->rewrite(text, job_.options, path, project.settings.boundaries);
+  }
+
+  void analyse() {
+    outcome_ = job_.action == Action::kRevert
+                   ? source_.project->pipeline->revert(text_, job_.options)
+                   : rewrite(source_.path, text_);
+    result_.matched = outcome_.matched;
+    result_.blocks = outcome_.blocks;
+    result_.findings = outcome_.findings;
+    if (!job_.out.empty() && !has_errors(result_.findings)) return analyse_copy();
+    session_.record_replacements(replacements_of(result_));
+    if (has_errors(result_.findings)) return;
+    if (outcome_.edits.empty()) return session_.mark_not_required(why_unchanged());
+
+    session_.derive({outcome_.edits.size(), digest(outcome_.text)});
+    // The real path, since git does not patch through a symbolic link.
+    if (job_.diff)
+      result_.output = unified_diff(relative_path(source_.path), text_, outcome_.edits);
+    if (job_.action != Action::kRewrite) return;
+    if (const auto origin = modular_origin(source_.path, text_)) {
+      const std::string cause = concat("this file is generated from ", *origin,
+                                       ", so regeneration will erase the rewrite");
+      result_.findings.push_back({Severity::kWarning, codes::kGeneratedFile, {}, {}, cause});
+    }
+  }
+
+  [[nodiscard]] std::string why_unchanged() const {
+    if (result_.blocks.empty()) return "it has no block to change";
+    return std::ranges::count(result_.blocks, BlockState::kCurrent, &BlockSummary::state) > 0
+               ? "its blocks are up to date"
+               : "its blocks are left alone";
+  }
+
+  void analyse_copy() {
+    // By the name that was given: in the hub's cache, siblings lie beside the link.
+    const std::string path = absolute_path(source_.name);
+    PackageCopy copy = copy_as_package(
+        path, text_, outcome_, [&](const std::string& sibling, std::string_view text) {
+          SourceOutcome outcome = rewrite(real_path(sibling).value_or(sibling), text);
+          result_.matched.insert(result_.matched.end(), outcome.matched.begin(),
+                                 outcome.matched.end());
+          for (Finding finding : outcome.findings) {
+            if (finding.severity == Severity::kError) continue;
+            finding.cause = concat("in ", file_name_of(sibling), ", line ", finding.location.line,
+                                   ": ", finding.cause);
+            finding.location = {};
+            result_.findings.push_back(std::move(finding));
+          }
+          return outcome;
+        });
+    result_.blocks.insert(result_.blocks.end(), copy.sibling_blocks.begin(),
+                          copy.sibling_blocks.end());
+    session_.record_replacements(replacements_of(result_));
+    const BuildPlan plan{copy.edits, digest(copy.files.at(std::string(file_name_of(path))))};
+    const PublishedFolder& folder =
+        folder_.emplace(job_.out, std::move(copy.files), job_.plan_digest);
+    if (folder.holds(source_.path)) {
+      throw Failure(codes::kCannotPublish, "the source lies in the folder that would be replaced");
+    }
+    if (job_.writes() && !job_.options.force && !folder.is_current() && !folder.edited().empty()) {
+      throw Failure(codes::kForeignFiles,
+                    concat('`', as_folder(job_.out), folder.edited()[0],
+                           "` was edited since epweave wrote it; --force discards the edit"));
+    }
+    if (plan.edits == 0 && (job_.writes() || folder.is_current())) {
+      return session_.mark_not_required(why_unchanged());
+    }
+    session_.derive(plan);
+    if (folder.is_current()) return session_.skip("the copy is up to date");
+    if (job_.diff) result_.output = std::move(copy.patch);
+  }
+
+  void write(const Snapshot& snapshot) {
+    if (folder_) {
+      if (folder_->is_current()) return;
+      folder_->publish(snapshot);
+      result_.published = true;
+    } else if (snapshot.plan && source_.from_standard_input) {
+      result_.output = std::move(outcome_.text);
+    } else if (snapshot.plan) {
+      replace_file(source_.path, text_, outcome_.text);
+    }
+  }
+
+  const Source& source_;
+  const Job& job_;
+  Session session_;
+  FileResult result_;
+  std::string_view text_;
+  bool was_read_ = false;
+  SourceOutcome outcome_;
+  std::optional<PublishedFolder> folder_;
+};
 
 }  // namespace
 
 FileResult process_file(const Source& source, const Job& job) {
-  thread_local FileReader reader;
+  return FileBuild(source, job).run();
+}
+
+FileResult unmatched_result(const Source& source, std::vector<Finding> findings,
+                            std::vector<std::string> entries) {
+  Session session;
+  session.record_source({source.name, {}});
+  session.record_replacements({entries, {}, std::move(entries)});
+  session.record_diagnostics(findings);
+  if (has_errors(findings)) {
+    session.fail(failure_of("matching", findings));
+  } else {
+    session.mark_not_required("it only says what to rewrite");
+  }
   FileResult result;
   result.source = &source;
-  result.findings = source.problems;
-  if (source.excluded) result.status = FileStatus::kExcluded;
-  const bool wanted = source.problems.empty() && !source.excluded;
-
-  std::string_view text;
-  try {
-    if (source.from_standard_input) {
-      text = reader.read_standard_input();
-      // An editor replaces its buffer with whatever comes back, even after an error.
-      if (job.writes()) result.output = text;
-    } else if (wanted) {
-      text = reader.read(source.path);
-    }
-    if (wanted) transform_text(job, text, result);
-  } catch (const Failure& failure) {
-    result.findings.push_back(failure.finding());
-  } catch (const std::bad_alloc&) {
-    result.findings.push_back(Failure(codes::kUnexpectedFailure, "out of memory").finding());
-  } catch (const std::exception& error) {
-    result.findings.push_back(Failure(codes::kUnexpectedFailure, error.what()).finding());
-  }
-
-  if (has_errors(result.findings)) result.status = FileStatus::kFailed;
-  std::ranges::stable_sort(result.findings, {}, &Finding::location);
-  result.excerpts = excerpts_for(source.problems.empty() ? text : "", result.findings);
+  result.snapshot = session.finish();
+  result.status = status_of(*result.snapshot);
+  result.findings = std::move(findings);
+  result.excerpts = excerpts_for("", result.findings);
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include "cli/excerpt.h"
 #include "cli/job.h"
 #include "cli/sources.h"
+#include "session/session.h"
 
 namespace epweave {
 
@@ -15,7 +16,9 @@ enum class FileStatus : std::uint8_t { kUnchanged, kChanged, kExcluded, kFailed 
 
 struct FileResult {
   const Source* source = nullptr;
-  FileStatus status = FileStatus::kUnchanged;
+  std::shared_ptr<const Snapshot> snapshot;
+  FileStatus status = FileStatus::kUnchanged;  // As the snapshot has it.
+  bool published = false;                      // The folder of --out was written.
   std::vector<BlockSummary> blocks;
   std::vector<RequestedModule> matched;
   std::vector<Finding> findings;
@@ -25,5 +28,9 @@ struct FileResult {
 
 // Reads, transforms and writes one file. Trouble ends up among the findings.
 FileResult process_file(const Source& source, const Job& job);
+
+// For a settings, records or plan file with entries that no source matched.
+FileResult unmatched_result(const Source& source, std::vector<Finding> findings,
+                            std::vector<std::string> entries);
 
 }  // namespace epweave

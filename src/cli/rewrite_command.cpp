@@ -16,6 +16,9 @@ Command rewrite_command() {
       check_option(*job),
       strict_option(*job),
       records_option(*job),
+      {"--plan", &job->plan_path, "Rewrite exactly the boundaries of this plan", "FILE"},
+      {"--out", &job->out, "Leave the source alone, and write an importable copy", "DIR"},
+      {"--report", &job->report_path, "Write each file's build record as JSON", "FILE"},
       {"--force", &job->options.force, "Replace generated code even if it was edited by hand"},
   };
   return source_command(command, job);

@@ -99,11 +99,12 @@ std::optional<SettingsTable> epweave_table(std::string_view file_name, std::stri
 std::optional<Settings> parse_settings(const std::string& path, std::string_view text) {
   const std::optional<SettingsTable> table = epweave_table(file_name_of(path), text);
   if (!table) return std::nullopt;
-  table->allow_keys({"boundary", "exclude", "rules"});
+  table->allow_keys({"boundary", "exclude", "parallel", "rules"});
   return Settings{
       .exclude = read_exclude(*table, folder_of(path)),
       .rule_folders = read_rule_folders(*table, folder_of(path)),
       .boundaries = read_declarations(*table),
+      .parallel = read_parallel_settings(*table),
   };
 }
 

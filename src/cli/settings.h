@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cli/parallel_settings.h"
 #include "cli/path_patterns.h"
 #include "cli/settings_table.h"
 #include "contract/boundary.h"
@@ -18,6 +19,7 @@ struct Settings {
   PathPatterns exclude;
   std::vector<Setting<std::string>> rule_folders;  // Absolute.
   std::vector<Declaration> boundaries;
+  std::optional<ParallelSettings> parallel;
 };
 
 // Reads the text of the settings file at `path` (absolute). Gives nothing for a pyproject.toml

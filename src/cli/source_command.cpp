@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "cli/build_report.h"
 #include "cli/failure.h"
+#include "cli/output_files.h"
 #include "cli/parallel.h"
+#include "cli/plan_file.h"
 #include "cli/printer.h"
 #include "cli/process.h"
 #include "cli/records_file.h"
@@ -43,6 +46,19 @@ std::unique_ptr<Printer> choose_printer(std::string_view format, const PrinterSe
   return text_printer(setup);
 }
 
+void load_plan(Job& job) {
+  if (job.plan_path.empty()) return;
+  const Plan plan = read_plan_file(job.plan_path);
+  const auto instances = std::make_shared<std::vector<Instance>>();
+  auto& classes = job.options.only_classes.emplace();
+  for (const PlannedBoundary& boundary : plan.boundaries) {
+    instances->push_back({boundary.fqn, boundary.class_name});
+    classes.insert(boundary.source_classes.begin(), boundary.source_classes.end());
+  }
+  job.options.plan = instances;
+  job.plan_digest = digest_of(Json(plan_document(plan)).dump());
+}
+
 void load_records(Job& job) {
   if (job.records_path.empty()) return;
   job.options.records = std::make_shared<Records>(read_records(job.records_path));
@@ -55,10 +71,15 @@ void load_records(Job& job) {
 }
 
 int run_job(Job job, const std::vector<std::string>& paths, const SharedFlags& flags) {
+  if (!job.report_path.empty()) check_output_name(job.report_path);
+  load_plan(job);
   load_records(job);
   job.options.preview = !job.writes();
   SourceFinder finder(flags.ignore_exclude);
   const std::vector<Source> sources = choose_sources(finder, paths, flags);
+  if (!job.out.empty() && (sources.size() != 1 || sources[0].from_standard_input)) {
+    throw UsageError("--out takes one file, the one that defines the model; it finds the siblings");
+  }
 
   const Console output(stdout, flags.color);
   const Console messages(stderr, flags.color);
@@ -68,16 +89,25 @@ int run_job(Job job, const std::vector<std::string>& paths, const SharedFlags& f
 
   Summary summary;
   Unmatched unmatched;
+  std::vector<Snapshot> snapshots;
+  const auto show = [&](const FileResult& result) {
+    printer->add(result);
+    if (!job.report_path.empty()) snapshots.push_back(*result.snapshot);
+  };
   for_each_in_order(sources.size(), [&](std::size_t index) {
     return [&, result = process_file(sources[index], job)] {
       job.diff ? output.write_patch(result.output) : output.write(result.output);
-      printer->add(result);
+      show(result);
       summary.add(result);
       unmatched.add(result);
     };
   });
-  for (const FileResult& result : unmatched.results(job)) printer->add(result);
+  for (const FileResult& result : unmatched.results(job)) {
+    show(result);
+    if (result.status == FileStatus::kFailed) summary.add(result);
+  }
   printer->finish(summary);
+  if (!job.report_path.empty()) write_output(job.report_path, Json(build_report(snapshots)).dump());
   return summary.exit_code(job);
 }
 

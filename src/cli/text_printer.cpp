@@ -41,7 +41,7 @@ class TextPrinter final : public Printer {
     for (std::size_t i = 0; i < result.findings.size(); ++i) {
       print_finding(setup_.messages, result, i);
     }
-    if (result.status == FileStatus::kChanged) announce_change(result);
+    if (result.status == FileStatus::kChanged || result.published) announce_change(result);
   }
 
   void finish(const Summary& summary) override {
@@ -66,8 +66,9 @@ class TextPrinter final : public Printer {
     const bool reverts = job.action == Action::kRevert;
     const std::string_view verb = job.check ? (reverts ? "Would revert" : "Would rewrite")
                                             : (reverts ? "Reverted" : "Rewrote");
-    setup_.results.write(
-        concat(verb, ' ', setup_.results.tinted(Tint::kBold, printable(source.name)), '\n'));
+    setup_.results.write(concat(verb, ' ',
+                                setup_.results.tinted(Tint::kBold, printable(source.name)),
+                                job.out.empty() ? "" : " into ", printable(job.out), '\n'));
     for (const BlockSummary& block : result.blocks) setup_.results.write(patch_lines(block));
   }
 

@@ -9,20 +9,23 @@
 
 namespace epweave {
 
-// Notes which declarations and records a run used, to warn of the rest when it ends.
+// Notes which declarations, records and planned classes a run used, to report the rest when it
+// ends.
 class Unmatched {
  public:
   void add(const FileResult& result);
-  // One result for each settings or records file that has unused entries. They point into this.
+  // One result for each settings, records or plan file that has unused entries. They point into
+  // this.
   std::vector<FileResult> results(const Job& job);
 
  private:
   void add_result(const std::string& path, std::vector<Finding> findings,
-                  std::vector<FileResult>& results);
+                  std::vector<std::string> entries, std::vector<FileResult>& results);
 
   std::vector<const Project*> projects_;
   std::set<const Declaration*> declarations_;
   std::set<const BlockRecord*> records_;
+  std::set<std::string> classes_;
   std::deque<Source> sources_;
 };
 

@@ -3,6 +3,7 @@ test_sources = files(
   'diff_test.cpp',
   'edit_test.cpp',
   'schedule_test.cpp',
+  'session_test.cpp',
   'syntax_test.cpp',
 )
 
