@@ -112,10 +112,12 @@ void Builder::fill_tasks(std::uint16_t number, RuntimeConfig& config) const {
   const Axes& axes = op.axes;
   const auto rank = static_cast<std::uint16_t>(config.rank);
   const auto first = static_cast<std::uint32_t>(config.tasks.size());
+  const std::uint16_t peers = axes.peer ? sizes_.ranks : 1;
+  const std::uint16_t workers = axes.worker ? sizes_.matrix_workers : 1;
 
   // For each position on a rank, the tasks of one tile and worker.
   std::vector<std::vector<Task>> patterns(axes.expert ? sizes_.most_held : 1);
-  for (std::uint16_t peer = 0; peer < (axes.peer ? sizes_.ranks : 1); ++peer) {
+  for (std::uint16_t peer = 0; peer < peers; ++peer) {
     const auto& experts = sizes_.held[op.fill == Fill::kDispatch ? peer : rank];
     for (std::uint32_t local = 0; local < (axes.expert ? experts.size() : 1); ++local) {
       Task task{.op = number,
@@ -132,7 +134,7 @@ void Builder::fill_tasks(std::uint16_t number, RuntimeConfig& config) const {
   const std::uint32_t step = axes.tile ? kTileRows : sizes_.rows;
   for (const std::vector<Task>& pattern : patterns) {
     for (std::uint32_t row = 0; row < sizes_.rows && !pattern.empty(); row += step) {
-      for (std::uint16_t worker = 0; worker < (axes.worker ? sizes_.matrix_workers : 1); ++worker) {
+      for (std::uint16_t worker = 0; worker < workers; ++worker) {
         for (Task task : pattern) {
           task.worker = axes.worker ? worker : kNone16;
           task.first_row = row;

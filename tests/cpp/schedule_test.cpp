@@ -46,7 +46,7 @@ Graph random_graph(std::mt19937& random) {
     op.name = concat("op", number);
     op.queue = static_cast<Queue>(coin());
     op.fill = static_cast<Fill>(between(random, 0, 2));
-    op.axes = {coin() || coin(), coin(), coin(), op.fill != Fill::kCompute || coin()};
+    op.axes = {between(random, 0, 3) > 0, coin(), coin(), op.fill != Fill::kCompute || coin()};
     op.outputs = {concat('t', number)};
     do {
       op.inputs.push_back(concat('t', between(random, 0, number - 1)));
@@ -57,7 +57,7 @@ Graph random_graph(std::mt19937& random) {
 }
 
 TEST_CASE("the built-in graphs replay, and their images read back, on random topologies") {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): repeatable
   const std::vector<Graph> graphs = builtin_graphs();
   REQUIRE(graphs.size() == 4);
   for (int round = 0; round < 50; ++round) {
@@ -73,7 +73,7 @@ TEST_CASE("the built-in graphs replay, and their images read back, on random top
 }
 
 TEST_CASE("a random graph replays, unless one counter a task cannot express it") {
-  std::mt19937 random(8);
+  std::mt19937 random(8);  // NOLINT(bugprone-random-generator-seed): repeatable
   int replayed = 0;
   for (int round = 0; round < 300; ++round) {
     try {
