@@ -1,13 +1,15 @@
 """What the launch boundary and the profiler add to one MoE block, on two CPU ranks.
 
-The block is alone, so a whole model's share is smaller. The profiler's figure includes writing the
-trace; it is the median over turns with and without it, with quartiles. The idle boundary is too
-cheap to show in such a difference, so its calls in a step are counted, and timed by themselves.
+Times are CPU time, since neither waits for anything. The block is alone, so a whole model's share
+is smaller. The profiler's figure includes writing the trace; it is the median over turns with and
+without it, with quartiles. The idle boundary is too cheap to show in such a difference, so its
+calls in a step are counted, and timed by themselves.
 """
 
 import functools
 import statistics
 import tempfile
+import time
 import timeit
 from unittest import mock
 
@@ -34,7 +36,7 @@ def idle_seconds(run):
         for _ in range(stages.call_count):
             watch.enter("compute", 1, 2)
 
-    return min(timeit.repeat(same_calls, number=100, repeat=5)) / 100
+    return min(timeit.repeat(same_calls, timer=time.process_time, number=100, repeat=5)) / 100
 
 
 def measure(turns):
@@ -62,7 +64,7 @@ def measure(turns):
                         with epweave.profile(folder):
                             plain()
 
-                    off, on = time_in_turns([plain, profiled], turns)
+                    off, on = time_in_turns([plain, profiled], turns, time.process_time)
                 low, middle, high = statistics.quantiles(map(lambda a, b: b / a - 1, off, on), n=4)
                 seconds = statistics.median(off) / repeats
                 lines.append(

@@ -57,7 +57,7 @@ def step(block, x, backward):
         block.zero_grad()
 
 
-def time_in_turns(contenders, turns):
+def time_in_turns(contenders, turns, clock=time.perf_counter):
     """For each function, the slowest rank's seconds in each turn. Collective."""
     import torch
     import torch.distributed as dist
@@ -67,9 +67,9 @@ def time_in_turns(contenders, turns):
         order = list(enumerate(contenders))
         for at, run in order if turn % 2 else reversed(order):
             dist.barrier()
-            start = time.perf_counter()
+            start = clock()
             run()
-            times[at, max(turn, 0)] = time.perf_counter() - start
+            times[at, max(turn, 0)] = clock() - start
     dist.all_reduce(times, dist.ReduceOp.MAX)
     return times.tolist()
 

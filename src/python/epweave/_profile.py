@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import time
 import warnings
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from ._session import Session
 from ._traces import FORMAT, KIND, trace_path
 
 _MOST_PENDING = 4096  # Calls held in memory before they are written.
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_quoted = functools.lru_cache(maxsize=4096)(_dumps)
 
 
 def profile(
@@ -75,7 +79,7 @@ class _Timer(Observer):
         self._clock = clock
         self._spans: list[list[Any]] = []  # Stage, expert, rows and bytes.
         self._marks = [clock.mark()]  # The call's start, each span's, and the end.
-        self._facts: dict[str, Any] = {"layer": metadata.graph.layer, "direction": direction}
+        self._direction = direction
         self._launch: dict[str, Any] = {"step": step}
         if direction == "forward" and torch._C._current_graph_task_id() >= 0:
             self._launch["recomputed"] = True
@@ -88,7 +92,7 @@ class _Timer(Observer):
         self._marks.append(self._clock.mark())
         self._end_range()
         if torch.autograd._profiler_enabled():
-            where = f"{self._facts['layer']} {self._facts['direction']}"
+            where = f"{self._metadata.graph.layer} {self._direction}"
             self._range = torch.profiler.record_function(
                 f"epweave: {self._title(stage, expert)} ({where})"
             ).__enter__()
@@ -106,22 +110,25 @@ class _Timer(Observer):
     def cancel(self) -> None:
         self._end_range()
 
-    def events(self, rank: int, number: int) -> list[dict[str, Any]]:
+    def events(self, rank: int, number: int) -> str:
+        """JSON, with a comma before each. Through `json` it would cost more than capturing."""
         start, *times = self._clock.resolve(self._marks)
-        facts = self._facts | {"launch": number}
-
-        def event(name: str, kind: str, begin: int, end: int, args: dict[str, Any]) -> Any:
-            place = {"ph": "X", "pid": rank, "tid": 0, "ts": begin, "dur": end - begin}
-            return {"name": name, "cat": kind, **place, "args": facts | args}
-
-        title = f"{facts['layer']} {facts['direction']}".strip()
-        events = [event(title, "launch", start, times[-1], self._launch)]
-        for (stage, expert, rows, size), begin, end in zip(
-            self._spans, times, times[1:], strict=False
+        layer, direction = self._metadata.graph.layer, self._direction
+        place = f'"ph":"X","pid":{rank},"tid":0'
+        facts = f'"layer":{_quoted(layer)},"direction":"{direction}","launch":{number}'
+        text = (
+            f',\n{{"name":{_quoted(f"{layer} {direction}".strip())},"cat":"launch",{place},'
+            f'"ts":{start},"dur":{times[-1] - start},"args":{{{facts},{_dumps(self._launch)[1:]}}}'
+        )
+        for (stage, expert, rows, size), (begin, end) in zip(
+            self._spans, pairwise(times), strict=True
         ):
-            args = {"expert": expert, "rows": rows, "bytes": size}
-            events.append(event(self._title(stage, expert), stage, begin, end, args))
-        return events
+            text += (
+                f',\n{{"name":{_quoted(self._title(stage, expert))},"cat":{_quoted(stage)},{place},'
+                f'"ts":{begin},"dur":{end - begin},"args":{{{facts},'
+                f'"expert":{"null" if expert is None else expert},"rows":{rows},"bytes":{size}}}}}'
+            )
+        return text
 
     def _title(self, stage: str, expert: int | None) -> str:
         labels = self._metadata.owner_labels
@@ -186,9 +193,8 @@ class Profiler(Session):
         """Adds to the trace by writing over its closing part, so it is whole after each window."""
         timers, self._pending = self._pending, []
         numbered = enumerate(timers, self._launches)
-        events = [event for number, timer in numbered for event in timer.events(self._rank, number)]
+        text = "".join(timer.events(self._rank, number) for number, timer in numbered)
         self._launches += len(timers)
-        text = ",\n" + json.dumps(events, separators=(",", ":"))[1:-1] if events else ""
         if not self._written:
             title = {"ph": "M", "name": "process_name", "pid": self._rank, "tid": 0}
             title["args"] = {"name": f"rank {self._rank}"}
