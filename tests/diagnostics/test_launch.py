@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,6 +120,34 @@ def test_one_tool_at_a_time(tmp_path, boundary):
             epweave.dump(tmp_path).__enter__()
         assert boundary.is_active
     assert not boundary.is_active
+
+
+def test_a_device_is_timed_by_events_that_are_read_at_the_end(tmp_path, boundary, monkeypatch):
+    stream, waits = SimpleNamespace(milliseconds=0.0), []
+
+    class Event:
+        def __init__(self, device, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            self.time = stream.milliseconds
+
+        def synchronize(self):
+            waits.append(self.time)
+
+        def elapsed_time(self, later):
+            return later.time - self.time
+
+    monkeypatch.setattr(torch, "Event", Event)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: stream)
+    with epweave.profile(tmp_path):
+        with boundary.launch("forward", torch.empty(0, device="meta")) as call:
+            for expert, milliseconds in enumerate([2.5, 40]):
+                call.observer.enter("compute", expert)
+                stream.milliseconds += milliseconds
+        assert waits == [0]  # Only to relate the two clocks.
+    events = json.loads((tmp_path / "rank-0.trace.json").read_text())["traceEvents"]
+    assert [event["dur"] for event in events[1:]] == [42500, 2500, 40000]
 
 
 def run_steps(session, boundary, steps):

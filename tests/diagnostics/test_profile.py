@@ -6,10 +6,11 @@ import html.parser
 import json
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import epweave
+from epweave._traces import read_traces
 
 each_kind = pytest.mark.parametrize("kind", ["stacked", "listed"])
 each_executor = pytest.mark.parametrize("executor", ["collective", "scheduled"])
@@ -158,6 +160,41 @@ def test_report_finds_what_was_slowed(
     first = next(line for line in text.splitlines() if "held" in line)
     assert code == 0
     assert re.match(rf"Rank 1 held the others up for .* ms in layers\.1\.moe: {cause}", first), text
+
+
+def _skewed(source, plan, folder):
+    model = build(source, "listed")
+    for layer, favoured in zip(model.layers, ([0, 1], [3, 5]), strict=True):
+        layer.moe.router.bias.data[favoured] += 1.5
+    epweave.parallelize(model, plan=plan)
+    with epweave.profile(folder):
+        return train(model)[0].detach()
+
+
+def test_a_plan_from_the_loads_relieves_the_busiest_rank(
+    pair, command, run_epweave, source, tmp_path
+):
+    def computed(folder):
+        """For each layer, the rows that the busier rank's experts ran, over the mean."""
+        rows = defaultdict(list)
+        for launch in read_traces(tmp_path / folder).launches:
+            if launch.direction == "forward":
+                rows[launch.layer].append(launch.rows)
+        return statistics.mean(max(each) / statistics.mean(each) for each in rows.values())
+
+    outputs = pair.run(_skewed, source, None, tmp_path / "before")
+    assert command("report", tmp_path / "before")[0] == 0
+    shutil.copy(source, tmp_path)
+    (tmp_path / "config.json").write_text('{"kind": "listed", "experts": 6, "layers": 2}')
+    done = run_epweave("plan", ".", "--ep=2", "--loads=before/loads.json", "-o", "plan.json")
+    assert done.returncode == 0, done.stderr
+    again = pair.run(_skewed, source, tmp_path / "plan.json", tmp_path / "after")
+    torch.testing.assert_close(again, outputs)
+
+    measured = {"before": computed("before"), "after": computed("after")}
+    predicted = json.loads((tmp_path / "plan.json").read_text())["imbalance"]
+    assert measured == pytest.approx(predicted, abs=1e-3)
+    assert measured["after"] < 1.2 < 1.5 < measured["before"]
 
 
 def _named(source, name, folder):

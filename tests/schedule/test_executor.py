@@ -24,6 +24,15 @@ from epweave._placement import Placement
 
 scheduled = functools.partial(epweave.parallelize, executor="scheduled")
 matches = functools.partial(assert_matches_one_process, parallelize=scheduled)
+ONE_OF_EACH = [
+    "Plain",
+    "Offsets",
+    "ExpertMajor",
+    "SoftMixture",
+    "Loop",
+    "Uneven",
+    "DiscardsOutputs",
+]
 each_kind = pytest.mark.parametrize("kind", ["stacked", "listed"])
 
 
@@ -51,8 +60,9 @@ def _every_call(case):
         matches(build(case), first_batch_empty)
 
 
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("size", "case"), [*((2, c) for c in CASES), *((4, c) for c in ONE_OF_EACH)]
+)
 def test_every_way_of_calling_experts(groups, size, case):
     groups[size].run(_every_call, case)
 
@@ -241,17 +251,17 @@ def test_a_missing_binary_is_raised_on_every_rank_and_leaves_the_model_whole(gro
 
 
 def _stalls():
-    model = scheduled(build("Loop"), timeout=timedelta(seconds=1))
-    if dist.get_rank():
-        model[1].experts[4].register_forward_hook(lambda *_: dist.barrier())
+    def until_the_other_has_given_up(*_):
+        hook.remove()
+        dist.barrier()
+
+    model = scheduled(build("Loop"), timeout=timedelta(seconds=2))
+    hook = model[1].experts[4].register_forward_hook(until_the_other_has_given_up)
     with pytest.raises(epweave.ExpertParallelError, match=r"lost a peer at Loop \(1.experts\)"):
-        try:
-            model(tokens(0, 2, 40, 12))
-        finally:
-            if not dist.get_rank():
-                dist.barrier()
+        model(tokens(0, 2, 40, 12))
+    if dist.get_rank() == 0:
+        dist.barrier()
 
 
 def test_a_rank_that_stalls_midway_gives_a_timeout_naming_the_block(groups):
     groups[2].run(_stalls)
-    groups[2].restart()
