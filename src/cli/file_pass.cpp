@@ -211,8 +211,11 @@ bool FilePass::undoes_alike_where_touched() const {
   std::vector<Edit> cuts = elide_untouched(index_, outcome_.edits);
   const std::string before = apply_edits(index_.source(), cuts);
   cuts.insert(cuts.end(), outcome_.edits.begin(), outcome_.edits.end());
-  return original_text_of(apply_edits(index_.source(), std::move(cuts))) ==
-         original_text_of(before);
+  const std::string after = apply_edits(index_.source(), std::move(cuts));
+  const bool was_plain = std::ranges::none_of(
+      index_.definitions(), [&](const Definition& each) { return editors_.looks_rewritten(each); });
+  return original_text_of(apply_edits(after, elide_branches(SourceIndex(after)))) ==
+         (was_plain ? before : original_text_of(before));
 }
 
 // The result must parse, and must hold exactly the same code of the user's as before.

@@ -159,6 +159,7 @@ void Effects::call_by_name(const Node& node, const Callee& callee, Accesses& out
     if (is_statement(node)) write(*subject, out);  // set.add and list.sort share tensors' names.
   } else if (method || is_statement(node)) {
     call_unknown(node, callee, out);
+    if (!method) out.push_back({AccessKind::kWriteState, &node, library_settings()});
   }
 }
 
@@ -199,6 +200,11 @@ void Effects::call_defined(const Node& node, const Callee& callee, Accesses& out
     if (!outside.objects.direct.empty()) out.push_back(std::move(outside));
   }
   if (writes_arguments) write_arguments(node, out);
+}
+
+Objects library_settings() {
+  return {.direct = {{.kind = Object::Kind::kExternal, .name = "global settings of torch"}},
+          .through = {}};
 }
 
 Overlap overlap(const Access& write, const Access& other, const Aliases& aliases) {

@@ -53,6 +53,9 @@ class Effects {
   int depth_;
 };
 
+// Grad mode, autocast and the like, which every expert reads.
+Objects library_settings();
+
 enum class Overlap : std::uint8_t { kNone, kUnknown, kLikely };
 
 // Whether `write`, in one iteration, can change what `other` touches in another.

@@ -56,6 +56,9 @@ MemoryCheck::MemoryCheck(const Halves& halves, const Flow& flow, const ClassCont
   // The rows are only read at the exchange.
   const Node* rows = arguments_of(*halves.call).front();
   second_.push_back({Access::Kind::kRead, rows, aliases.of(*rows)});
+  // The experts now run between the halves, so neither may change how they run.
+  for (auto* half : {&first_, &second_})
+    half->push_back({Access::Kind::kRead, &halves.call->get("function"), library_settings()});
 
   for (const auto* half : {&first_, &second_}) {
     for (const Access& access : *half) {

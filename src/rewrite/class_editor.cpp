@@ -37,8 +37,14 @@ bool has_member(const Definition& definition, std::string_view name) {
 }  // namespace
 
 bool ClassEditor::looks_rewritten(const SourceIndex& index, const Definition& definition) {
-  return definition.span.of(index.masked()).find(format::kVersionAttribute) !=
-             std::string_view::npos ||
+  const auto lines =
+      std::span(index.lines())
+          .subspan(definition.header_line, definition.end_line - definition.header_line);
+  const auto in_header = [&](const LogicalLine& line) {
+    return line.depth == lines.front().depth + 1 &&
+           line.code.of(index.masked()).starts_with(format::kVersionAttribute);
+  };
+  return std::ranges::any_of(lines, in_header) ||
          std::ranges::any_of(definition.members, [&](const Definition* member) {
            return find_marker(index, *member).has_value();
          });

@@ -1,6 +1,7 @@
 #include "rewrite/class_header.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "contract/codes.h"
@@ -10,6 +11,7 @@
 #include "syntax/nodes.h"
 #include "text/lines.h"
 #include "text/strings.h"
+#include "text/word_search.h"
 
 namespace epweave {
 namespace {
@@ -33,8 +35,8 @@ std::string_view assigned_text(const Node& statement) {
 }
 
 bool uses_torchscript(std::string_view masked) {
-  return masked.find("jit.script") != std::string_view::npos ||
-         masked.find("ScriptModule") != std::string_view::npos;
+  static const std::array<std::string, 2> signs{"jit.script", "ScriptModule"};
+  return contains_any_word(masked, signs);
 }
 
 }  // namespace

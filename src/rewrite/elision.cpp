@@ -29,4 +29,15 @@ std::vector<Edit> elide_untouched(const SourceIndex& index, std::span<const Edit
   return cuts;
 }
 
+std::vector<Edit> elide_branches(const SourceIndex& index) {
+  std::vector<Edit> cuts;
+  for (const Definition& definition : index.definitions()) {
+    const auto marker = find_marker(index, definition);
+    if (!marker || (!cuts.empty() && cuts.back().span.contains(definition.span))) continue;
+    const std::string_view indent = index.indent_of(index.lines()[definition.header_line + 1]);
+    cuts.push_back({{marker->span.end, definition.span.end}, concat('\n', indent, "pass\n")});
+  }
+  return cuts;
+}
+
 }  // namespace epweave

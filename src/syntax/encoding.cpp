@@ -1,8 +1,10 @@
 #include "syntax/encoding.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 
 #include "syntax/source_error.h"
@@ -79,9 +81,9 @@ std::size_t character_length(std::string_view source, std::size_t at, Family fam
 std::size_t next_non_ascii(std::string_view source, std::size_t at) {
   constexpr std::size_t kStride = 32;
   for (; at + kStride <= source.size(); at += kStride) {
-    unsigned char bits = 0;
-    for (std::size_t i = 0; i < kStride; ++i) bits |= static_cast<unsigned char>(source[at + i]);
-    if (bits >= 0x80) break;
+    std::array<std::uint64_t, 4> words{};
+    std::memcpy(words.data(), &source[at], kStride);
+    if (((words[0] | words[1] | words[2] | words[3]) & 0x8080808080808080U) != 0) break;
   }
   while (at < source.size() && static_cast<unsigned char>(source[at]) < 0x80) ++at;
   return at;

@@ -44,6 +44,8 @@ constexpr ByteSet kPlainText([](char byte) {
   return byte != '\0' && !is_among(byte, "\"'\\{}\r\n");
 });
 constexpr ByteSet kLoneSymbols([](char byte) { return is_among(byte, "()[]{},;~"); });
+constexpr ByteSet kDoubledSymbols([](char byte) { return is_among(byte, "*/<>"); });
+constexpr ByteSet kOperators([](char byte) { return is_among(byte, "+-*/%&|^<>=@:"); });
 
 struct Quote {
   std::size_t begin = 0;
@@ -208,10 +210,10 @@ class Lexer {
     if (byte == '.') return peek(1) == '.' && peek(2) == '.' ? 3 : 1;
     if (byte == '-' && peek(1) == '>') return 2;
 
-    const bool doubles = is_among(byte, "*/<>");
+    const bool doubles = kDoubledSymbols[byte];
     const std::size_t length = doubles && peek(1) == byte ? 2 : 1;
     if (peek(length) == '=') return length + 1;
-    if (is_among(byte, "+-*/%&|^<>=@:")) return length;
+    if (kOperators[byte]) return length;
     throw SourceError(Kind::kSyntax, at_, "this character has no meaning in Python");
   }
 
