@@ -7,6 +7,7 @@ rule_files += files(
   'dense-call.toml',
   'opaque-call.toml',
   'module-list.toml',
+  'counted-list.toml',
   'container-class.toml',
   'indexed-weights.toml',
   'embedded-experts.toml',

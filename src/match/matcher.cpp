@@ -79,7 +79,9 @@ std::string Matcher::fact(std::string_view name, std::string_view attribute, con
   const auto add = [&](Span span) { text += concat(span.of(index_.masked()), '\n'); };
   if (name == "attribute") return std::string(attribute);
   if (name == "class") return std::string(info.definition->name);
-  if (name == "bases") {
+  if (name == "attributes") {
+    for (const auto& [assigned, values] : context.attributes) text += concat(assigned, '\n');
+  } else if (name == "bases") {
     for (const Definition* ancestor : index_.lineage(*info.definition)) {
       for (const Node* base : original_(*ancestor).bases) add(base->span);
     }

@@ -60,11 +60,11 @@ bool has_capture(const Rule& rule, std::string_view name) {
 
 void check_condition(const Rule& rule, const Condition& condition, const std::string& path) {
   for (const auto& [fact, pattern] : condition) {
-    if (!is_one_of(
-            fact, {"attribute", "constructor", "definition", "class", "bases", "argument_count"}) &&
+    if (!is_one_of(fact, {"attribute", "attributes", "constructor", "definition", "class", "bases",
+                          "argument_count"}) &&
         !has_capture(rule, fact)) {
       bad_rule(path, concat('`', fact,
-                            "` is neither a capture of the query nor one of attribute, "
+                            "` is neither a capture of the query nor one of attribute, attributes, "
                             "constructor, definition, class, bases and argument_count"));
     }
     if (!pattern.error().empty()) bad_rule(path, concat('`', fact, "`: ", pattern.error()));
