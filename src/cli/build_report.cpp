@@ -73,7 +73,7 @@ std::string digest_of(std::string_view bytes) {
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
   std::string text = "fnv1a64:";
-  for (int shift = 60; shift >= 0; shift -= 4) text += "0123456789abcdef"[(hash >> shift) & 15U];
+  for (unsigned end = 64; end > 0; end -= 4) text += "0123456789abcdef"[(hash >> (end - 4)) & 15U];
   return text;
 }
 

@@ -192,7 +192,7 @@ const Project& usable(const Project& project) {
     throw PlanError(problem->code, problem->cause, relative_path(project.settings_path),
                     problem->location);
   }
-  return project;
+  return project;  // NOLINT(bugprone-return-const-ref-from-parameter): `Projects` owns it.
 }
 
 LoadedModel load_model(const ModelInputs& inputs, Projects& projects) {

@@ -14,7 +14,7 @@ namespace epweave {
 namespace {
 
 void write_to(const std::string& path, int flags, std::string_view content) {
-  const Descriptor file(::open(path.c_str(), flags | O_WRONLY | O_CLOEXEC, 0666));
+  const Descriptor file(::open(path.c_str(), flags, 0666));
   if (!file.is_open()) throw system_failure(codes::kWriteFailed, "cannot create the file");
   while (!content.empty()) {
     const ssize_t count = ::write(file.get(), content.data(), content.size());
@@ -39,14 +39,15 @@ void check_output_name(const std::string& path) {
 }
 
 void create_file(const std::string& path, std::string_view content) {
-  write_to(path, O_CREAT | O_EXCL, content);
+  write_to(path, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, content);
 }
 
 void write_output(const std::string& path, std::string_view content) {
   const std::string target = real_path(path).value_or(path);
   const std::string draft = concat(folder_of(target), ".epweave-", ::getpid(), ".tmp");
   try {
-    if (kind_of(path) == FileKind::kOther) return write_to(path, 0, content);  // Such as a pipe.
+    if (kind_of(path) == FileKind::kOther)
+      return write_to(path, O_WRONLY, content);  // Such as a pipe.
     ::unlink(draft.c_str());
     create_file(draft, content);
     if (::rename(draft.c_str(), target.c_str()) != 0) {

@@ -13,7 +13,7 @@
 namespace epweave {
 namespace {
 
-constexpr std::int64_t kMostTokens = std::int64_t{1} << 32;
+constexpr std::int64_t kMostTokens = std::uint64_t{1} << 32U;
 
 struct PlanFlags {
   ParallelSettings parallel;

@@ -258,7 +258,9 @@ FileResult unmatched_result(const Source& source, std::vector<Finding> findings,
                             std::vector<std::string> entries) {
   Session session;
   session.record_source({source.name, {}});
-  session.record_replacements({entries, {}, std::move(entries)});
+  Replacements replacements{entries, {}, {}};
+  replacements.unmatched = std::move(entries);
+  session.record_replacements(std::move(replacements));
   session.record_diagnostics(findings);
   if (has_errors(findings)) {
     session.fail(failure_of("matching", findings));

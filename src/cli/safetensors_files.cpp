@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <ranges>
 #include <set>
 
 #include "cli/codes.h"
@@ -26,8 +27,8 @@ std::string read_header(const std::string& path) {
     throw PlanError(codes::kBadHeader, "this is a Git LFS pointer, and not the checkpoint");
   }
   std::uint64_t length = 0;
-  for (auto byte = prefix.rbegin(); byte != prefix.rend(); ++byte) {
-    length = length << 8U | static_cast<unsigned char>(*byte);
+  for (const char byte : prefix | std::views::reverse) {
+    length = length << 8U | static_cast<unsigned char>(byte);
   }
   if (length > kLongestHeader) {
     throw PlanError(codes::kBadHeader, concat("the header claims to be ", length, " bytes long"));

@@ -12,7 +12,7 @@
 namespace epweave {
 namespace {
 
-constexpr std::int64_t kMostElements = std::int64_t{1} << 48;
+constexpr std::int64_t kMostElements = std::uint64_t{1} << 48U;
 
 Finding warning(const std::string& cause) {
   return {Severity::kWarning, codes::kCheckpointDiffers, {}, {}, cause};

@@ -11,8 +11,8 @@
 
 namespace epweave {
 
-inline constexpr std::int64_t kMostRanks = 1 << 20;
-inline constexpr std::int64_t kMostExperts = 1 << 20;
+inline constexpr std::int64_t kMostRanks = 1'048'576;
+inline constexpr std::int64_t kMostExperts = 1'048'576;
 
 // The world is laid out as (pp, dp, cp, tp), tp fastest. An expert group is `ep` neighbouring
 // ranks inside one pipeline stage.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 
@@ -122,7 +123,8 @@ std::optional<std::int64_t> parse_bytes(std::string_view text) {
   const auto parsed = std::from_chars(text.begin(), text.end(), amount, std::chars_format::fixed);
   std::string unit(parsed.ptr, text.end());
   std::erase(unit, ' ');
-  for (char& letter : unit) letter = static_cast<char>(letter & ~' ');
+  for (char& letter : unit)
+    letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   if (!unit.empty() && unit != "B") {
     const std::size_t prefix = kPrefixes.find(unit[0]);
     if (prefix == std::string_view::npos || !is_one_of(unit.substr(1), {"B", "IB"}))

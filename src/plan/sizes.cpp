@@ -15,7 +15,7 @@
 namespace epweave {
 namespace {
 
-constexpr std::int64_t kMostParameters = std::int64_t{1} << 56;
+constexpr std::int64_t kMostParameters = std::uint64_t{1} << 56U;
 
 using Weights = std::vector<const Weight*>;
 
@@ -174,6 +174,7 @@ class Sizer {
       }
     }
     std::vector<std::int64_t> runs;
+    runs.reserve(lengths.size());
     for (std::int64_t before = 0; const std::int64_t length : lengths) {
       runs.push_back(length - std::exchange(before, length));
     }

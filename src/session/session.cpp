@@ -40,6 +40,7 @@ void Session::require_unsealed(std::string_view action) const {
 void Session::require(std::string_view action, std::initializer_list<BuildState> expected) const {
   if (std::ranges::find(expected, state()) != expected.end()) return require_unsealed(action);
   std::vector<std::string_view> names;
+  names.reserve(expected.size());
   for (const BuildState allowed : expected) names.push_back(name_of(allowed));
   throw SessionError(concat("cannot ", action, ": the build is ", sealed_ ? "sealed as `" : "`",
                             name_of(state()), "`, expected `", join(names, "` or `"), '`'));

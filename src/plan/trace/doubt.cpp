@@ -235,8 +235,8 @@ Interpreter::Outcome Interpreter::either(Unknown condition, const Path& first, c
     };
     try {
       trial.outcome = path();
-    } catch (
-        const Raised&) {  // NOLINT(bugprone-empty-catch): a model that builds goes the other way
+    } catch (const Raised&) {
+      trial.outcome.reset();  // A model that builds goes the other way.
     } catch (const Unfollowed&) {
       take_back();
       throw;

@@ -35,12 +35,14 @@ struct Unit {
 };
 
 // The traced code raised an exception.
-struct Raised {
+struct Raised : std::exception {
+  explicit Raised(const Reason* why) : reason(why) {}
   const Reason* reason;
 };
 
 // Abandons the innermost function, whose result becomes unknown.
-struct Unfollowed {
+struct Unfollowed : std::exception {
+  explicit Unfollowed(const Reason* why) : reason(why) {}
   const Reason* reason;
 };
 

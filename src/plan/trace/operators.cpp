@@ -124,6 +124,7 @@ Object* Interpreter::elements(const Value& value) {
   if (const Object* dict = as_object(value, Kind::kDict)) return make(Kind::kTuple, dict->keys);
   if (const auto* text = as_string(value)) {
     std::vector<Value> letters;
+    letters.reserve(text->size());
     for (std::size_t i = 0; i < text->size(); ++i) letters.emplace_back(text->substr(i, 1));
     return make(Kind::kTuple, std::move(letters));
   }

@@ -1,6 +1,7 @@
 #include "plan/trace/tree_reader.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "text/strings.h"
 
@@ -183,8 +184,8 @@ class TreeReader {
   }
 
   std::int64_t number_in_configs(std::string_view quantity) {
-    for (auto module = open_.rbegin(); module != open_.rend(); ++module) {
-      if (const std::int64_t number = number_in((*module)->outer, quantity)) return number;
+    for (const Object* module : open_ | std::views::reverse) {
+      if (const std::int64_t number = number_in(module->outer, quantity)) return number;
     }
     return 0;
   }

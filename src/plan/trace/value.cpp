@@ -24,9 +24,10 @@ std::optional<std::int64_t> on_integers(std::string_view symbol, std::int64_t a,
   if (symbol == "+") return unless(__builtin_add_overflow(a, b, &result));
   if (symbol == "-") return unless(__builtin_sub_overflow(a, b, &result));
   if (symbol == "*") return unless(__builtin_mul_overflow(a, b, &result));
-  if (symbol == "&") return a & b;
-  if (symbol == "|") return a | b;
-  if (symbol == "^") return a ^ b;
+  const auto bits = [](std::int64_t number) { return static_cast<std::uint64_t>(number); };
+  if (symbol == "&") return static_cast<std::int64_t>(bits(a) & bits(b));
+  if (symbol == "|") return static_cast<std::int64_t>(bits(a) | bits(b));
+  if (symbol == "^") return static_cast<std::int64_t>(bits(a) ^ bits(b));
   if (symbol == "**") return checked_power(a, b);
   if (symbol == "<<" || symbol == ">>") {
     const auto factor = b < 0 ? std::nullopt : checked_power(2, b);
