@@ -67,7 +67,7 @@ def test_json_describes_blocks_and_findings(run_epweave, tmp_path):
         "named.py": "unchanged",
     }
     [block] = files[AWKWARD]["blocks"]
-    assert list(block) == ["class", "line", "column", "state", "regions"]
+    assert list(block) == ["class", "line", "column", "state", "regions", "patches"]
     assert (block["class"], block["line"], block["state"]) == ("SparseBlock", 19, "new")
     [region] = block["regions"]
     assert list(region) == ["method", "kind", "experts", "rule", "line", "column"]

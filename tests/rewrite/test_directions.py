@@ -204,3 +204,15 @@ def test_a_bound_function_that_is_edited_or_no_longer_installed(project, blocks)
     project.ok("rewrite", "--force")
     project.replace(BOUND + INSTALL, "")
     project.fails("EP404", "rewrite")
+
+
+def test_a_plan_resolves_patterns_and_must_hold_every_record(declared, repository):
+    plan = json.loads((repository / "fixtures/formats/plan-v1.json").read_text())
+    first = plan["boundaries"][0] | {"class": "Centre", "source_classes": ["Centre"]}
+    plan["boundaries"] = [first | {"fqn": "a.0"}, first | {"fqn": "b"}]
+    (declared.folder / "plan.json").write_text(json.dumps(plan))
+    settings(declared, '[[boundary]]\nmatch = "a.*"\nin_src = "R"\n')
+    with_plan = ["--plan", "plan.json"]
+    command = records(declared, record("c", "Centre", experts=()))
+    declared.fails("the plan lacks the recorded c", *command, *with_plan)
+    assert patches(declared, ["rewrite", *with_plan]) == [("a.0", "Centre", "generic", "method")]

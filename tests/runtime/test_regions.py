@@ -102,6 +102,20 @@ def test_region_and_generic_forms(any_ranks, rewritten):
     any_ranks.run(_declared_forms, rewritten)
 
 
+def _moves_once(folder):
+    blocks = _load(folder, "inherited_blocks")
+    _matches_joined_batch(blocks.inherited(), blocks.inherited())
+
+
+def test_a_declared_class_that_calls_its_declared_parent(two_ranks, binary, tmp_path):
+    shutil.copy(FIXTURES / "declared/declared_blocks.py", tmp_path / "inherited_blocks.py")
+    moves = 'in_src = "S(0)"\nin_dst = "R"\nout_src = "R"\nout_dst = "S(0)"\n'
+    entries = (f'[[boundary]]\nclass = "{name}"\n{moves}' for name in ("Centre", "Squared"))
+    (tmp_path / "epweave.toml").write_text("".join(entries))
+    subprocess.run([binary, "rewrite", tmp_path], check=True)
+    two_ranks.run(_moves_once, tmp_path)
+
+
 TWO_AXES = """
 [[boundary]]
 match = "0"

@@ -46,7 +46,8 @@ class Boundary:
 
     @torch.compiler.disable
     def declared(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.contract is None:  # The toggle is on for a region in another method.
+        # The toggle may be on for another method's region, or this may be a parent's forward.
+        if self.contract is None or self.contract.is_running:
             return original(*args, **kwargs)
         for step in self.on_entry:
             step()

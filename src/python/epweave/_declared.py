@@ -46,6 +46,7 @@ class Declared:
         """Does not communicate, unless a mesh has yet to be made."""
         self.label = label
         self.channel = layout.channel
+        self.is_running = False
         if layout.tensor is not None:
             raise refusal(
                 label,
@@ -64,6 +65,8 @@ class Declared:
         call = self._moved(call, self.inward)
         args, kwargs = call
         with contextlib.ExitStack() as stack:
+            self.is_running = True
+            stack.callback(setattr, self, "is_running", False)
             for expert_set in sets:
                 if isinstance(expert_set.weights, StackedWeights):
                     stack.enter_context(expert_set.weights.opened())
