@@ -1,9 +1,10 @@
 """What the launch boundary and the profiler add to one MoE block, on two CPU ranks.
 
-Times are CPU time, since neither waits for anything. The block is alone, so a whole model's share
-is smaller. The profiler's figure includes writing the trace; it is the median over turns with and
-without it, with quartiles. The idle boundary is too cheap to show in such a difference, so its
-calls in a step are counted, and timed by themselves.
+Times are CPU time, and include writing the trace. The block is alone, so a whole model's share is
+smaller. Both costs are small beside a step's jitter, so the boundary's calls in a step are counted
+and then timed by themselves. That leaves out adding up rows and bytes, and cold caches. The last
+figure leaves out nothing: it is the median of whole steps with the profiler over those without,
+with quartiles, and needs an idle machine.
 """
 
 import functools
@@ -13,30 +14,42 @@ import time
 import timeit
 from unittest import mock
 
-from overlap import EXECUTORS, KINDS, REPOSITORY, WIDTH, build_block, step, time_in_turns
+from overlap import EXECUTORS, EXPERTS, KINDS, REPOSITORY, WIDTH, build_block, step, time_in_turns
 
 STEPS = {"training, 512 tokens": (512, True, 1), "one token": (1, False, 40)}  # With repeats.
 
 
-def idle_seconds(run):
-    from epweave._launch import LaunchBoundary, LaunchGraph
+def boundary_seconds(run):
+    """For the calls that `run` makes: with no tool, and with the profiler."""
+    import epweave
+    from epweave._profile import _Timer
     from epweave._watch import Watch
 
-    def counted(owner, name):
-        return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+    def counted(name):
+        return mock.patch.object(_Timer, name, autospec=True, side_effect=getattr(_Timer, name))
 
-    with counted(LaunchBoundary, "launch") as launches, counted(Watch, "enter") as stages:
-        run()
-    boundary = LaunchBoundary(None, argument_count=1, graph=LaunchGraph("", ()))
+    graph = epweave.LaunchGraph("model.layers.0.mlp", (), (0,) * EXPERTS)
+    boundary = epweave.LaunchBoundary(None, argument_count=1, graph=graph)
 
     def same_calls():
-        for _ in range(launches.call_count):
+        for _ in range(100 * launches.call_count):
             with boundary.launch("forward", None) as call:
                 watch = Watch(boundary, call)
-        for _ in range(stages.call_count):
-            watch.enter("compute", 1, 2)
+                if call.observer is not None:
+                    call.observer.note(1, [100] * EXPERTS)
+                for rows in range(-(-stages.call_count // launches.call_count)):
+                    watch.enter("compute", 1, rows)
 
-    return min(timeit.repeat(same_calls, timer=time.process_time, number=100, repeat=5)) / 100
+    def profiled(work=same_calls):
+        with tempfile.TemporaryDirectory() as folder, epweave.profile(folder):
+            work()
+
+    with counted("complete") as launches, counted("enter") as stages:
+        profiled(run)
+    return [
+        min(timeit.repeat(work, timer=time.process_time, number=1, repeat=5)) / 100
+        for work in (same_calls, profiled)
+    ]
 
 
 def measure(turns):
@@ -67,10 +80,11 @@ def measure(turns):
                     off, on = time_in_turns([plain, profiled], turns, time.process_time)
                 low, middle, high = statistics.quantiles(map(lambda a, b: b / a - 1, off, on), n=4)
                 seconds = statistics.median(off) / repeats
+                idle, active = (cost / seconds for cost in boundary_seconds(once))
                 lines.append(
                     f"{kind:<8}{executor:<11}{title:<21}{1000 * seconds:6.1f} ms   "
-                    f"idle {idle_seconds(once) / seconds:.3%}   "
-                    f"profiler {middle:+.1%} ({low:+.1%} to {high:+.1%})"
+                    f"idle {idle:.3%}   profiler {active:.2%}   "
+                    f"whole steps {middle:+.1%} ({low:+.1%} to {high:+.1%})"
                 )
     return lines
 

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -155,6 +156,7 @@ def report(title, measured):
 
 
 def main(turns=15):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the namespaces are removed.
     can_shape = os.geteuid() == 0 and shutil.which("ip") and shutil.which("tc")
     if not can_shape:
         print("Run as root, with iproute2, to measure a slow link too.")
