@@ -11,6 +11,9 @@ project(
     'optimization=2',
     'debug=false',
     'b_staticpic=false',
+    # Most of a file's compile time goes to headers, and every install of the hook compiles.
+    'unity=on',
+    'unity_size=20',
   ],
 )
 

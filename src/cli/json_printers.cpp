@@ -15,29 +15,29 @@
 namespace epweave {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Document = nlohmann::ordered_json;
 
 constexpr int kReportFormat = 1;
 constexpr std::array<std::string_view, 4> kStatusNames = {"unchanged", "changed", "excluded",
                                                           "failed"};
 
-void write_document(const Console& console, const Json& document) {
-  console.write(document.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+void write_document(const Console& console, const Document& document) {
+  console.write(document.dump(2, ' ', false, Document::error_handler_t::replace) + '\n');
 }
 
-Json to_json_array(const auto& items, const auto& convert) {
-  Json array = Json::array();
+Document to_json_array(const auto& items, const auto& convert) {
+  Document array = Document::array();
   for (const auto& item : items) array.push_back(convert(item));
   return array;
 }
 
-Json region_json(const RegionSummary& region) {
+Document region_json(const RegionSummary& region) {
   return {{"method", region.method},      {"kind", name_of(region.kind)},
           {"experts", region.experts},    {"rule", region.rule},
           {"line", region.location.line}, {"column", region.location.column}};
 }
 
-Json patch_json(const Patch& patch) {
+Document patch_json(const Patch& patch) {
   return {{"module", patch.module},
           {"class", patch.class_name},
           {"kind", name_of(patch.kind)},
@@ -45,7 +45,7 @@ Json patch_json(const Patch& patch) {
           {"skip_source_lowering", patch.skip_source_lowering}};
 }
 
-Json block_json(const BlockSummary& block) {
+Document block_json(const BlockSummary& block) {
   return {{"class", block.class_name},
           {"line", block.location.line},
           {"column", block.location.column},
@@ -54,7 +54,7 @@ Json block_json(const BlockSummary& block) {
           {"patches", to_json_array(block.patches, patch_json)}};
 }
 
-Json finding_json(const Finding& finding) {
+Document finding_json(const Finding& finding) {
   const Location at = shown_location(finding.location);
   return {{"severity", name_of(finding.severity)},
           {"code", finding.code.id},
@@ -86,7 +86,7 @@ class JsonPrinter final : public Printer {
 
  private:
   Console console_;
-  Json files_ = Json::array();
+  Document files_ = Document::array();
 };
 
 std::string uri_reference(std::string_view path) {
@@ -105,7 +105,7 @@ std::string uri_reference(std::string_view path) {
 }
 
 // SARIF reads braces as placeholders and square brackets as links.
-Json sarif_text(std::string_view text) {
+Document sarif_text(std::string_view text) {
   std::string escaped;
   for (const char byte : text) {
     if (byte == '{' || byte == '}') escaped += byte;
@@ -123,11 +123,11 @@ class SarifPrinter final : public Printer {
     for (const Finding& finding : annotations_of(result, setup_.job)) {
       codes_.emplace(finding.code.id, finding.code);
       const Location at = shown_location(finding.location);
-      Json place;
+      Document place;
       place["artifactLocation"]["uri"] =
           uri_reference(relative_path(absolute_path(result.source->path)));
       place["region"] = {{"startLine", at.line}, {"startColumn", at.column}};
-      Json& entry = results_.emplace_back();
+      Document& entry = results_.emplace_back();
       entry["ruleId"] = finding.code.id;
       entry["level"] = name_of(finding.severity);
       entry["message"] = sarif_text(message_of(finding));
@@ -136,8 +136,9 @@ class SarifPrinter final : public Printer {
   }
 
   void finish(const Summary& /*summary*/) override {
-    Json run;
-    run["tool"]["driver"] = {{"name", "epweave"}, {"version", kVersion}, {"rules", Json::array()}};
+    Document run;
+    run["tool"]["driver"] = {
+        {"name", "epweave"}, {"version", kVersion}, {"rules", Document::array()}};
     for (const auto& [id, code] : codes_) {
       run["tool"]["driver"]["rules"].push_back({{"id", id},
                                                 {"shortDescription", sarif_text(code.title)},
@@ -145,13 +146,13 @@ class SarifPrinter final : public Printer {
     }
     run["columnKind"] = "unicodeCodePoints";
     run["results"] = std::move(results_);
-    write_document(setup_.results, {{"version", "2.1.0"}, {"runs", Json::array({run})}});
+    write_document(setup_.results, {{"version", "2.1.0"}, {"runs", Document::array({run})}});
   }
 
  private:
   PrinterSetup setup_;
   std::map<std::string_view, Code> codes_;
-  Json results_ = Json::array();
+  Document results_ = Document::array();
 };
 
 }  // namespace

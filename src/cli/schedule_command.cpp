@@ -33,7 +33,7 @@ constexpr std::array<Code, 5> kFaultCodes = {{
 constexpr Code kSplitLost{"EP606", "an operator lost its split",
                           "make its `requires` agree with its producer's `split` and `tasks`"};
 
-struct Request {
+struct ScheduleRequest {
   std::string graph;
   std::string plan;
   std::string block;
@@ -94,7 +94,7 @@ std::vector<std::int64_t> parse_owners(const std::string& list) {
   return owners;
 }
 
-const PlannedBoundary& chosen_block(const Plan& plan, const Request& request) {
+const PlannedBoundary& chosen_block(const Plan& plan, const ScheduleRequest& request) {
   if (plan.boundaries.empty()) {
     throw PlanError(codes::kNoBoundary, "the plan has no boundary", request.plan);
   }
@@ -107,7 +107,7 @@ const PlannedBoundary& chosen_block(const Plan& plan, const Request& request) {
       concat("the plan has no block `", request.block, "`; ", suggestion(request.block, names)));
 }
 
-schedule::Topology planned_topology(const Request& request) {
+schedule::Topology planned_topology(const ScheduleRequest& request) {
   if (request.states_sizes()) {
     throw UsageError("--plan already gives --tp, --ep, --experts, --top-k and --owners");
   }
@@ -125,7 +125,7 @@ schedule::Topology planned_topology(const Request& request) {
   return topology;
 }
 
-schedule::Topology stated_topology(const Request& request) {
+schedule::Topology stated_topology(const ScheduleRequest& request) {
   if (!request.block.empty()) throw UsageError("--block needs --plan");
   if (!request.ep || !request.experts) throw UsageError("give --plan, or --ep and --experts");
   return {.tp = request.tp.value_or(1),
@@ -148,7 +148,7 @@ void write_image(const std::string& path, const std::string& image) {
   }
 }
 
-void verify(const Request& request, const std::vector<RuntimeConfig>& ranks) {
+void verify(const ScheduleRequest& request, const std::vector<RuntimeConfig>& ranks) {
   const schedule::Replayed totals = reporting("", [&] { return schedule::replay(ranks); });
   Console(request.json || request.output == "-" ? stderr : stdout)
       .write(concat("Verified ", ranks[0].graph, " on ", ranks.size(), " ranks: ", totals.tasks,
@@ -156,7 +156,7 @@ void verify(const Request& request, const std::vector<RuntimeConfig>& ranks) {
                     " counters ended at their thresholds, and nothing deadlocked.\n"));
 }
 
-void show(const Request& request, const RuntimeConfig& config) {
+void show(const ScheduleRequest& request, const RuntimeConfig& config) {
   if (!request.output.empty()) write_image(request.output, schedule::encode_image(config));
   if (request.json) {
     Console(stdout).write(schedule_json(config));
@@ -165,7 +165,7 @@ void show(const Request& request, const RuntimeConfig& config) {
   }
 }
 
-void compile(const Request& request) {
+void compile(const ScheduleRequest& request) {
   const std::string text = graph_text(request.graph);
   schedule::Topology topology =
       request.plan.empty() ? stated_topology(request) : planned_topology(request);
@@ -182,7 +182,7 @@ void compile(const Request& request) {
   });
 }
 
-void inspect(const Request& request, const std::vector<std::string>& paths) {
+void inspect(const ScheduleRequest& request, const std::vector<std::string>& paths) {
   if (request.states_sizes() || request.rank || request.sequence || request.workers ||
       !(request.graph + request.plan + request.block + request.output).empty()) {
     throw UsageError("images are read as they are, so only --json and --verify go with them");
@@ -201,7 +201,7 @@ void inspect(const Request& request, const std::vector<std::string>& paths) {
 }  // namespace
 
 Command schedule_command() {
-  const auto request = std::make_shared<Request>();
+  const auto request = std::make_shared<ScheduleRequest>();
   Command command;
   command.name = "schedule";
   command.operands = "[IMAGE...]";

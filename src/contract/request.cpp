@@ -64,7 +64,7 @@ BoundaryContract contract_of(const RequestedModule& module, std::size_t offset) 
   return merged;
 }
 
-std::string describe(const BoundModule& bound) {
+std::string describe_module(const BoundModule& bound) {
   std::vector<std::string> parts{bound.contract.compute_fn};
   for (std::size_t i = 0; i < kPlacementKeys.size(); ++i) {
     const std::string& placement = bound.contract.placements.at(i);
@@ -101,7 +101,7 @@ std::vector<BoundModule> Request::bound_modules(std::size_t offset) const {
   };
   if (!all_alike(computing)) {
     std::vector<std::string> listed;
-    std::ranges::transform(computing, std::back_inserter(listed), describe);
+    std::ranges::transform(computing, std::back_inserter(listed), describe_module);
     throw Refusal(
         codes::kDisagreement, offset,
         concat("these modules share one forward but not one compute function and contract: ",

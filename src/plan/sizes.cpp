@@ -19,8 +19,6 @@ constexpr std::int64_t kMostParameters = std::uint64_t{1} << 56U;
 
 using Weights = std::vector<const Weight*>;
 
-bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
-
 // "model.layers.3" for a name in that layer, and empty for a name with no number in it.
 std::string_view layer_of(std::string_view name) {
   for (std::size_t begin = 0; begin < name.size();) {

@@ -34,7 +34,7 @@ bool FileEditor::has_skip_comment(const Definition& definition) const {
   const std::string_view source = index_.source();
   const std::size_t first_line = index_.line_at(definition.span.begin);
   const auto reach_of = [&](const Definition& owner, std::size_t line) {
-    const Definition& last = FunctionEditor::original_of(index_, owner);
+    const Definition& last = *FunctionEditor::original_of(index_, owner);
     return Span{line == 0 ? 0 : index_.lines()[line - 1].whole.end,
                 std::max(owner.span.end, last.span.end)};
   };

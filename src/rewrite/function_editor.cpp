@@ -36,10 +36,10 @@ bool FunctionEditor::looks_rewritten(const SourceIndex& index, const Definition&
          (find_marker(index, definition) || !description_after(index, definition).empty());
 }
 
-const Definition& FunctionEditor::original_of(const SourceIndex& index,
+const Definition* FunctionEditor::original_of(const SourceIndex& index,
                                               const Definition& definition) {
   const Definition* original = index.module_function_named(original_name_for(definition));
-  return original != nullptr && looks_rewritten(index, definition) ? *original : definition;
+  return original != nullptr && looks_rewritten(index, definition) ? original : &definition;
 }
 
 FunctionEditor::FunctionEditor(const SourceIndex& index, const Definition& definition,
@@ -47,7 +47,7 @@ FunctionEditor::FunctionEditor(const SourceIndex& index, const Definition& defin
     : index_(index),
       function_(index.function_info(definition)),
       original_name_(original_name_for(definition)) {
-  const FunctionInfo& original = index.function_info(original_of(index, definition));
+  const FunctionInfo& original = index.function_info(*original_of(index, definition));
   if (looks_rewritten(index, definition)) {
     split_ = {&function_, &original, find_marker(index, definition),
               description_after(index, definition)};
@@ -177,6 +177,7 @@ Change FunctionEditor::revert(const BlockContract& block) const {
     if (freshness(index_, *split_, fresh ? &*fresh : nullptr) == Freshness::kEdited)
       change.hand_edit = function_.node;
     std::vector<Span> ours;
+    ours.reserve(added_.size());
     for (const Install& added : added_) ours.push_back(added.line->whole);
     check_unreferenced(index_, *split_, {0, index_.source().size()}, ours);
   }

@@ -19,7 +19,7 @@ class FunctionEditor final : public Editor {
 
   static bool looks_rewritten(const SourceIndex& index, const Definition& definition);
   // The function's renamed original if it has one, or else itself.
-  static const Definition& original_of(const SourceIndex& index, const Definition& definition);
+  static const Definition* original_of(const SourceIndex& index, const Definition& definition);
 
   [[nodiscard]] const ClassInfo& original() const override { return original_; }
   [[nodiscard]] StandingFacts standing() const override;

@@ -20,7 +20,6 @@ using Kind = SourceError::Kind;
 
 bool is_quote(char byte) { return byte == '"' || byte == '\''; }
 bool is_line_end(char byte) { return byte == '\n' || byte == '\r'; }
-bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
 
 class ByteSet {
  public:

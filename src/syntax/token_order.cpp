@@ -9,7 +9,7 @@
 namespace epweave {
 namespace {
 
-[[noreturn]] void fail(std::size_t offset, const std::string& cause) {
+[[noreturn]] void bad_order(std::size_t offset, const std::string& cause) {
   throw SourceError(SourceError::Kind::kSyntax, offset, cause);
 }
 
@@ -51,7 +51,7 @@ bool TokenOrder::after_operand() const {
 void TokenOrder::operand(std::size_t offset, Last kind) {
   const bool joined_strings = last_ == Last::kString && kind == Last::kString;
   if (after_operand() && last_ != Last::kSoftKeyword && !joined_strings) {
-    fail(offset, "two expressions follow each other with nothing between them");
+    bad_order(offset, "two expressions follow each other with nothing between them");
   }
   last_ = kind;
 }
@@ -80,7 +80,7 @@ void TokenOrder::number(std::string_view text, std::size_t offset) {
 void TokenOrder::string(std::size_t offset) { operand(offset, Last::kString); }
 
 void TokenOrder::symbol(std::string_view text, std::size_t offset, std::size_t bracket_depth) {
-  const auto unexpected = [&] { fail(offset, concat("'", text, "' cannot stand here")); };
+  const auto unexpected = [&] { bad_order(offset, concat("'", text, "' cannot stand here")); };
   const char only = text.size() == 1 ? text.front() : '\0';
   if (only == ',') {
     if (last_ == Last::kOperator || last_ == Last::kComma || last_ == Last::kStart) unexpected();
@@ -111,7 +111,7 @@ void TokenOrder::end_line(std::size_t offset, bool at_end_of_file) {
     if (at_end_of_file) {
       throw SourceError(SourceError::Kind::kTruncated, offset, "the file ends within a statement");
     }
-    fail(offset, needs_colon_ ? "a ':' is missing" : "the statement ends in an operator");
+    bad_order(offset, needs_colon_ ? "a ':' is missing" : "the statement ends in an operator");
   }
   last_ = Last::kStart;
 }

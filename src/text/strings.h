@@ -24,10 +24,12 @@ inline bool is_one_of(std::string_view word, std::initializer_list<std::string_v
   return std::ranges::find(choices, word) != choices.end();
 }
 
+constexpr bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
+
 // A letter, digit or underscore of ASCII, whatever the locale.
 constexpr bool is_word_byte(char byte) {
   return (byte >= 'a' && byte <= 'z') || byte == '_' || (byte >= 'A' && byte <= 'Z') ||
-         (byte >= '0' && byte <= '9');
+         is_digit(byte);
 }
 
 constexpr char to_lower(char byte) {

@@ -32,8 +32,8 @@ def run(tmp_path):
     """Runs a command in tmp_path, with nothing that leads back to the checkout."""
     hidden = ("PYTHONPATH", "EPWEAVE_", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
     clean = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
-    # As deep as build/release, so that the commands are the same and ccache can answer them.
-    clean["PIP_CONFIG_SETTINGS"] = "build-dir=build/wheel"
+    # As in build/release, so that the commands are the same and ccache can answer them.
+    clean["PIP_CONFIG_SETTINGS"] = "build-dir=build/wheel setup-args=-Dunity=off"
     clean["PRE_COMMIT_HOME"] = str(tmp_path.with_name(f"{tmp_path.name}-home"))
 
     def run(*command, exit_code=0, **settings):

@@ -67,10 +67,10 @@ BEFORE = (
         "inp = inp * 2",
         "inp = inp.clone()\ninp += 1",
         "bias = x.mean(0) * i",
-        "inp = inp.to(out.dtype)",
     ],
     [
         "inp = inp + carry",
+        "inp = inp.to(out.dtype)",
         "inp = inp + out[rows]",
         "inp = inp + self.memory",
         "inp = inp + len(pieces)",
