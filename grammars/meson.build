@@ -30,6 +30,6 @@ tree_sitter_dep = declare_dependency(
     parser_sources,
     c_args: ['-D_DEFAULT_SOURCE', '-D_POSIX_C_SOURCE=200112L', '-DNDEBUG', '-w'],
     include_directories: [tree_sitter_headers, include_directories('unpacked/runtime/src')],
-    override_options: ['optimization=2', 'unity=off'],
+    override_options: ['optimization=3', 'unity=off'],
   ),
 )

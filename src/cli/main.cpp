@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <csignal>
 #include <stdexcept>
 
@@ -8,6 +10,14 @@
 #include "text/strings.h"
 
 int main(int argc, char** argv) {
+#ifdef __GLIBC__
+  // Each file frees all that it took. Handing that back means faulting it in again for the next.
+  // NOLINTBEGIN(concurrency-mt-unsafe): there is only one thread yet.
+  mallopt(M_TRIM_THRESHOLD, 32 * 1024 * 1024);
+  mallopt(M_MMAP_THRESHOLD, 4 * 1024 * 1024);
+  mallopt(M_TOP_PAD, 1024 * 1024);
+  // NOLINTEND(concurrency-mt-unsafe)
+#endif
   using namespace epweave;
   // A closed pipe or a file size limit must fail one write, and not end the run halfway.
   std::signal(SIGPIPE, SIG_IGN);
