@@ -63,7 +63,7 @@ def test_a_clean_installation_does_the_main_job(run, origin, tmp_path, way):
         [wheel] = (tmp_path / "dist").iterdir()
         assert re.fullmatch(r"epweave-[\d.]+-py3-none-linux_\w+\.whl", wheel.name)
         compiled = json.loads((origin / "build/wheel/compile_commands.json").read_text())
-        assert all(" -O2 " in step["command"] for step in compiled)
+        assert all(re.search(" -O[23] ", step["command"]) for step in compiled)
         run(*pip, "install", "--no-index", wheel)
     else:
         run(*pip, "install", f"git+{origin.as_uri()}")

@@ -85,7 +85,8 @@ BEFORE = (
         "if i == 1:\n    factor = 3",
         "notes.append(i)",
         "alias = offset",
-        "if spare is None:\n    spare = x[:1].clone()\nspare += 1\ninp, rows = spare[:], [0]",
+        "if spare is None:\n    spare = x[:1].clone()\nspare += 1\n"
+        "inp, rows = spare[:], rows.new_zeros(1)",
     ],
 )
 AFTER = (
