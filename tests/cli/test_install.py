@@ -21,6 +21,9 @@ def origin(repository, tmp_path_factory):
     listed = git(repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     names = [name for name in os.fsdecode(listed).split("\0") if (repository / name).is_file()]
     write_files(folder, {name: (repository / name).read_bytes() for name in names})
+    # File by file, as build/release is: ccache cannot share unity batches between folders.
+    settings = folder / "pyproject.toml"
+    settings.write_text(settings.read_text().replace("setup = [", 'setup = ["-Dunity=off", '))
     git(folder, "init", "-q")
     git(folder, "add", ".")
     git(folder, "commit", "-qm", "Snapshot")
@@ -33,7 +36,7 @@ def run(tmp_path):
     hidden = ("PYTHONPATH", "EPWEAVE_", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
     clean = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
     # As in build/release, so that the commands are the same and ccache can answer them.
-    clean["PIP_CONFIG_SETTINGS"] = "build-dir=build/wheel setup-args=-Dunity=off"
+    clean["PIP_CONFIG_SETTINGS"] = "build-dir=build/wheel"
     clean["PRE_COMMIT_HOME"] = str(tmp_path.with_name(f"{tmp_path.name}-home"))
 
     def run(*command, exit_code=0, **settings):
