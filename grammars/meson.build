@@ -13,7 +13,7 @@ endif
 fs.read('packages.json')
 
 # Meson takes sources from the build folder only as the outputs of a step that it knows.
-parser_sources = []
+parser_sources = files('flat_tree.c')
 foreach source : ['runtime/src/lib.c', 'python/parser.c', 'python/scanner.c']
   parser_sources += configure_file(
     input: 'include.c.in',
@@ -22,7 +22,10 @@ foreach source : ['runtime/src/lib.c', 'python/parser.c', 'python/scanner.c']
   )
 endforeach
 
-tree_sitter_headers = include_directories('unpacked/runtime/include', is_system: true)
+tree_sitter_headers = [
+  include_directories('.'),
+  include_directories('unpacked/runtime/include', is_system: true),
+]
 tree_sitter_dep = declare_dependency(
   include_directories: tree_sitter_headers,
   link_with: static_library(

@@ -1,4 +1,4 @@
-# Reuse a query, to the letter, where you can: each different one adds a millisecond to a run.
+# Keep a query to one node and its fields: any other adds milliseconds to each run.
 # In order: the first rule that accepts an attribute decides what it is.
 rule_files += files(
   'inner-routing.toml',
@@ -7,6 +7,7 @@ rule_files += files(
   'dense-call.toml',
   'opaque-call.toml',
   'module-list.toml',
+  'named-list.toml',
   'counted-list.toml',
   'container-class.toml',
   'indexed-weights.toml',

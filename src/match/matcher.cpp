@@ -20,11 +20,33 @@ const FunctionInfo* method_holding(const ClassInfo& info, const Node& node) {
   return found == info.methods.end() ? nullptr : &*found;
 }
 
+bool may_assign(std::string_view masked_line) {
+  int depth = 0;
+  for (const char byte : masked_line) {
+    if (byte == '(' || byte == '[' || byte == '{') ++depth;
+    if (byte == ')' || byte == ']' || byte == '}') --depth;
+    if (byte == '=' && depth == 0) return true;
+  }
+  return false;
+}
+
+// All that a rule can learn of a base class: its own bases, and what it assigns.
+std::string bequest_of(const SourceIndex& index, const Definition& base) {
+  std::string text;
+  for (std::size_t i = base.header_line; i < base.end_line; ++i) {
+    const std::string_view line = index.lines()[i].whole.of(index.masked());
+    if (i == base.header_line || may_assign(line)) text += line;
+  }
+  return text;
+}
+
 }  // namespace
 
 bool Matcher::may_match(const Definition& definition) const {
   return std::ranges::any_of(index_.lineage(definition), [&](const Definition* ancestor) {
-    return rules_.may_match_class(definition.name, ancestor->span.of(index_.masked()));
+    if (!rules_.may_match_class(definition.name, ancestor->span.of(index_.masked()))) return false;
+    return ancestor == &definition ||
+           rules_.may_match_class(definition.name, bequest_of(index_, *ancestor));
   });
 }
 

@@ -34,6 +34,16 @@ std::string required_text(const toml::node* node, std::string_view key, const st
   return node->as_string()->get();
 }
 
+std::vector<std::string> required_words(const toml::table& table, std::string_view key,
+                                        const std::string& path) {
+  const toml::array* list = table[key].as_array();
+  if (list == nullptr || list->empty())
+    bad_rule(path, concat('`', key, "` must list at least one word"));
+  std::vector<std::string> words;
+  for (const toml::node& word : *list) words.push_back(required_text(&word, key, path));
+  return words;
+}
+
 std::vector<Condition> conditions(const toml::table& table, std::string_view key,
                                   const std::string& path) {
   std::vector<Condition> found;
@@ -51,9 +61,9 @@ std::vector<Condition> conditions(const toml::table& table, std::string_view key
 
 bool has_capture(const Rule& rule, std::string_view name) {
   const std::string capture = concat('@', name);
-  for (std::size_t at = rule.query.find(capture); at != std::string::npos;
-       at = rule.query.find(capture, at + 1)) {
-    if (!is_word_byte(rule.query[at + capture.size()])) return true;
+  for (std::size_t at = rule.query_text.find(capture); at != std::string::npos;
+       at = rule.query_text.find(capture, at + 1)) {
+    if (!is_word_byte(rule.query_text[at + capture.size()])) return true;
   }
   return false;
 }
@@ -79,11 +89,11 @@ Rule parse_rule(const RuleFile& file) {
     return required_text(table.get(key), key, file.path);
   };
   for (const auto& [key, value] : table) {
-    if (!is_one_of(key.str(),
-                   {"format", "kind", "cause", "words", "prefilter", "query", "when", "unless"})) {
+    if (!is_one_of(key.str(), {"format", "kind", "cause", "words", "with_words", "prefilter",
+                               "query", "when", "unless"})) {
       bad_rule(file.path, concat("unknown key `", key.str(),
-                                 "`; a rule has format, kind, cause, words, prefilter, query, "
-                                 "when and unless"));
+                                 "`; a rule has format, kind, cause, words, with_words, prefilter, "
+                                 "query, when and unless"));
     }
   }
   Rule rule;
@@ -95,14 +105,11 @@ Rule parse_rule(const RuleFile& file) {
   }
   rule.kind = region_kind_named(kind);
   if (!rule.kind) rule.refusal = text("cause");
-  const toml::array* words = table["words"].as_array();
-  if (words == nullptr || words->empty())
-    bad_rule(file.path, "`words` must list at least one word");
-  for (const toml::node& word : *words) {
-    rule.words.push_back(required_text(&word, "words", file.path));
-  }
+  rule.words = required_words(table, "words", file.path);
+  if (table.contains("with_words"))
+    rule.with_words = required_words(table, "with_words", file.path);
   rule.prefilter = Pattern(text("prefilter"));
-  rule.query = text("query");
+  rule.query_text = text("query");
   rule.when = conditions(table, "when", file.path);
   rule.unless = conditions(table, "unless", file.path);
   return rule;
@@ -110,7 +117,7 @@ Rule parse_rule(const RuleFile& file) {
 
 void check_rule(const Rule& rule, const std::string& path) {
   try {
-    const Query query(rule.query);
+    compile_query(rule.query_text);
   } catch (const std::invalid_argument& error) {
     bad_rule(path, error.what());
   }

@@ -3,12 +3,22 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "match/rule_parser.h"
 #include "text/strings.h"
 #include "text/word_search.h"
 
 namespace epweave {
+namespace {
+
+bool has_words(const Rule& rule, WordFinder& finder) {
+  return (rule.with_words.empty() || finder.finds_any(rule.with_words)) &&
+         finder.finds_any(rule.words);
+}
+
+}  // namespace
 
 struct Pattern::State {
   std::string text;
@@ -68,43 +78,46 @@ RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
     if (file.path == "vocabulary.toml") vocabulary_ = parse_vocabulary(file);
   }
   std::vector<std::string> prefilters;
-  for (const Rule& rule : rules_) {
-    for (const std::string& word : rule.words) {
-      if (std::ranges::find(words_, word) == words_.end()) words_.push_back(word);
-    }
+  for (Rule& rule : rules_) {
     const std::string prefilter = concat("(?:", rule.prefilter.text(), ')');
     if (std::ranges::find(prefilters, prefilter) == prefilters.end())
       prefilters.push_back(prefilter);
-    const auto twin = std::ranges::find(rules_, rule.query, &Rule::query);
-    if (&*twin != &rule) {
-      query_spans_.push_back(query_spans_[twin - rules_.begin()]);
-      continue;
-    }
-    query_spans_.push_back({query_text_.size(), query_text_.size() + rule.query.size()});
-    query_text_ += concat(rule.query, '\n');
+    rule.query = std::ranges::find(rules_, rule.query_text, &Rule::query_text)->query;
+    if (!rule.query) rule.query = shallow_query(rule.query_text);
+    if (!rule.query) rule.query = compile_query(rule.query_text);
   }
   prefilter_.emplace(join(prefilters, "|"));
 }
 
 bool RuleSet::may_match(std::string_view text) const {
-  return contains_any_word(text, words_) && prefilter_->found_in(text);
+  WordFinder words(text);
+  return std::ranges::any_of(rules_, [&](const Rule& rule) { return has_words(rule, words); }) &&
+         prefilter_->found_in(text);
 }
 
-bool RuleSet::may_match_class(std::string_view name, std::string_view text) const {
-  return may_match(text) && std::ranges::any_of(rules_, [&](const Rule& rule) {
-           return rule.prefilter.found_in(text) && rule.may_accept_class(name);
-         });
+bool RuleSet::may_match_class(std::string_view name, std::string_view masked) const {
+  WordFinder words(masked);
+  std::map<std::string_view, bool> any_rule_fits;  // By word. Spares compiling each rule's pattern.
+  const auto fits = [&](const Rule& rule, std::string_view word) {
+    const std::string_view statements = words.lines_with(word);
+    const auto [known, is_new] = any_rule_fits.try_emplace(word);
+    if (is_new) known->second = !statements.empty() && prefilter_->found_in(statements);
+    return known->second && rule.prefilter.found_in(statements);
+  };
+  return std::ranges::any_of(rules_, [&](const Rule& rule) {
+    return has_words(rule, words) &&
+           std::ranges::any_of(rule.words, [&](const auto& word) { return fits(rule, word); }) &&
+           rule.may_accept_class(name);
+  });
 }
 
 std::vector<RuleMatch> RuleSet::matches(const Tree& tree, Span skipped) const {
-  std::call_once(compile_once_, [this] { query_.emplace(query_text_); });
-  const std::vector<QueryMatch> all = query_->matches(tree, skipped);
+  std::map<const Query*, std::vector<QueryMatch>> by_query;
   std::vector<RuleMatch> found;
-  for (std::size_t i = 0; i < rules_.size(); ++i) {
-    for (const QueryMatch& match : all) {
-      if (query_spans_[i].contains({match.pattern_offset, match.pattern_offset + 1}))
-        found.push_back({&rules_[i], match});
-    }
+  for (const Rule& rule : rules_) {
+    const auto [known, is_new] = by_query.try_emplace(rule.query.get());
+    if (is_new) known->second = rule.query->matches(tree, skipped);
+    for (const QueryMatch& match : known->second) found.push_back({&rule, match});
   }
   return found;
 }

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,7 +10,7 @@
 #include "contract/region.h"
 #include "contract/rule_file.h"
 #include "match/vocabulary.h"
-#include "syntax/tree.h"
+#include "syntax/query.h"
 
 namespace re2 {
 class RE2;
@@ -45,8 +44,10 @@ struct Rule {
   std::optional<RegionKind> kind;  // None for a rule that refuses.
   std::string refusal;
   std::vector<std::string> words;
+  std::vector<std::string> with_words;
   Pattern prefilter{""};
-  std::string query;
+  std::string query_text;
+  std::shared_ptr<const Query> query;  // Rules with the same text share it.
   std::vector<Condition> when;
   std::vector<Condition> unless;
 
@@ -69,7 +70,7 @@ class RuleSet {
   // Whether a file or class could match some rule. False for nearly all, and far faster than
   // lexing.
   [[nodiscard]] bool may_match(std::string_view text) const;
-  [[nodiscard]] bool may_match_class(std::string_view name, std::string_view text) const;
+  [[nodiscard]] bool may_match_class(std::string_view name, std::string_view masked) const;
   // Outside `skipped`. In the order of the rules, then of the source.
   [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree, Span skipped) const;
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
@@ -77,12 +78,7 @@ class RuleSet {
  private:
   std::vector<Rule> rules_;
   Vocabulary vocabulary_;
-  std::vector<std::string> words_;
-  std::optional<Pattern> prefilter_;
-  std::string query_text_;         // One query for all rules: compiling has a large fixed cost.
-  std::vector<Span> query_spans_;  // For each rule. Rules with the same query share it.
-  mutable std::once_flag compile_once_;
-  mutable std::optional<Query> query_;
+  std::optional<Pattern> prefilter_;  // All rules' in one.
 };
 
 }  // namespace epweave

@@ -134,7 +134,8 @@ class ModelBuilder {
       const Value* own = base->find("__init__");
       const Object* function = own == nullptr ? nullptr : trace::as_object(*own, Kind::kFunction);
       if (function == nullptr) continue;
-      std::vector<const Node*> parameters = function->node->get("parameters").children;
+      const auto& written = function->node->get("parameters").children;
+      std::vector<const Node*> parameters(written.begin(), written.end());
       std::erase_if(parameters, [](const Node* node) {
         return node->is({"keyword_separator", "positional_separator", "dictionary_splat_pattern"});
       });

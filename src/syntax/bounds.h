@@ -15,7 +15,6 @@ inline constexpr std::size_t kBracketLevels = 200;  // As in CPython.
 inline constexpr std::size_t kParsedBytes = 4 * kKiB * kKiB;
 inline constexpr std::size_t kDefinitionBytes = 512 * kKiB;
 inline constexpr std::size_t kStatementBytes = 64 * kKiB;
-inline constexpr std::size_t kIndentColumns = 255;  // The scanner stores an indent in one byte.
 inline constexpr std::size_t kTreeDepth = 400;
 // Dataflow is quadratic in the worst case, so a method that touches the experts is bounded too.
 inline constexpr std::size_t kAnalysedBindings = 1000;

@@ -108,7 +108,7 @@ bool has_wide_encoding(std::string_view source) {
          source.substr(0, 2).find('\0') != std::string_view::npos;
 }
 
-std::string mask_non_ascii(std::string_view source) {
+void mask_non_ascii(std::string_view source, std::string& masked) {
   if (has_wide_encoding(source)) {
     fail(0, "the file is saved as UTF-16 or UTF-32, which Python cannot read");
   }
@@ -119,13 +119,11 @@ std::string mask_non_ascii(std::string_view source) {
   if (source.starts_with(kByteOrderMark) && family != Family::kUtf8) {
     fail(0, "the file has a UTF-8 byte order mark but declares another encoding");
   }
-  std::string masked(source);
   for (std::size_t at = next_non_ascii(source, 0); at < source.size();) {
     const std::size_t length = character_length(source, at, family);
     masked.replace(at, length, length, '_');
     at = next_non_ascii(source, at + length);
   }
-  return masked;
 }
 
 }  // namespace epweave

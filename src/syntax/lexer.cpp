@@ -10,6 +10,7 @@
 #include "syntax/indentation.h"
 #include "syntax/source_error.h"
 #include "syntax/token_order.h"
+#include "text/lanes.h"
 #include "text/lines.h"
 #include "text/strings.h"
 
@@ -37,14 +38,22 @@ constexpr bool is_among(char byte, std::string_view bytes) {
   return bytes.find(byte) != std::string_view::npos;
 }
 
-constexpr ByteSet kWordBytes(is_word_byte);
-constexpr ByteSet kSpace([](char byte) { return byte == ' '; });
-constexpr ByteSet kPlainText([](char byte) {
-  return byte != '\0' && !is_among(byte, "\"'\\{}\r\n");
-});
+constexpr ByteSet kNameStarts([](char byte) { return is_word_byte(byte) && !is_digit(byte); });
 constexpr ByteSet kLoneSymbols([](char byte) { return is_among(byte, "()[]{},;~"); });
 constexpr ByteSet kDoubledSymbols([](char byte) { return is_among(byte, "*/<>"); });
 constexpr ByteSet kOperators([](char byte) { return is_among(byte, "+-*/%&|^<>=@:"); });
+
+constexpr auto kEndsWord = [](Lanes bytes) {
+  return ((bytes | kCaseBit) - 'a' > 'z' - 'a') & (bytes - '0' > 9) & (bytes != '_');
+};
+constexpr auto kEndsGap = [](Lanes bytes) { return bytes != ' '; };
+constexpr auto kEndsLine = [](Lanes bytes) {
+  return (bytes == '\n') | (bytes == '\r') | (bytes == 0);
+};
+constexpr auto kEndsPlainText = [](Lanes bytes) {
+  return kEndsLine(bytes) | (bytes == '"') | (bytes == '\'') | (bytes == '\\') | (bytes == '{') |
+         (bytes == '}');
+};
 
 struct Quote {
   std::size_t begin = 0;
@@ -66,12 +75,15 @@ std::optional<Quote> quote_with_prefix(std::string_view prefix) {
   return quote;
 }
 
-// Reads the masked copy and masks it further behind the cursor. The string's terminating NUL ends
+// Reads the masked copy and masks it further behind the cursor. The NULs that pad it meanwhile end
 // every scan, since the source holds no other.
 class Lexer {
  public:
   explicit Lexer(std::string_view source) : source_(source), at_(line_begin(source, 0)) {
-    out_.masked = mask_non_ascii(source);
+    out_.masked.reserve(source.size() + kLanes);
+    out_.masked = source;
+    mask_non_ascii(source, out_.masked);
+    out_.masked.append(kLanes, '\0');
     bytes_ = out_.masked.data();
     out_.lines.reserve(source.size() / 64);
     blank(0, at_);
@@ -80,14 +92,12 @@ class Lexer {
   LexedSource run() && {
     while (peek() != '\0') logical_line();
     indentation_.finish(at_);
+    out_.masked.resize(source_.size());
     return std::move(out_);
   }
 
  private:
-  [[nodiscard]] char peek() const { return bytes_[at_]; }
-  [[nodiscard]] char peek(std::size_t ahead) const {
-    return at_ + ahead < out_.masked.size() ? bytes_[at_ + ahead] : '\0';
-  }
+  [[nodiscard]] char peek(std::size_t ahead = 0) const { return bytes_[at_ + ahead]; }
   [[nodiscard]] std::string_view text(std::size_t begin) const {
     return {bytes_ + begin, at_ - begin};
   }
@@ -98,11 +108,7 @@ class Lexer {
     std::fill(bytes_ + begin, bytes_ + end, byte);
   }
   void blank(std::size_t begin, std::size_t end) { fill(begin, end, ' '); }
-  void skip_while(const ByteSet& wanted) {
-    std::size_t at = at_;
-    while (wanted[bytes_[at]]) ++at;
-    at_ = at;
-  }
+  void skip_until(const auto& stops) { at_ = scan_until(bytes_, at_, stops); }
   void skip_to(std::size_t end, char mask) {
     fill(at_, end, mask);
     at_ = end;
@@ -111,11 +117,7 @@ class Lexer {
   void logical_line() {
     const std::size_t begin = at_;
     reject_conflict_marker();
-    const Indent indent = measure_indent(source_, at_);
-    at_ = indent.end;
-    blank(begin, at_);
-    // A form feed resets the column, for the grammar as for CPython.
-    if (indent.begin > begin) out_.masked[indent.begin - 1] = '\f';
+    const Indent indent = indentation();
     if (peek() == '\\') {
       throw SourceError(Kind::kIndentation, at_, "a statement starts with a backslash");
     }
@@ -129,12 +131,22 @@ class Lexer {
     const bool has_code = code_end_ > first;
     if (has_code) order_.end_line(code_end_, peek() == '\0');
     if (peek() != '\0') {
-      skip_to(next_line(source_, at_), ' ');
-      out_.masked[at_ - 1] = '\n';
+      if (peek() == '\r' && peek(1) == '\n') bytes_[at_++] = ' ';
+      bytes_[at_++] = '\n';
     }
     if (!has_code) return;
     const Span code{first, code_end_};
     out_.lines.push_back({{begin, at_}, code, indentation_.add(indent, code.of(out_.masked))});
+  }
+
+  Indent indentation() {
+    const std::size_t begin = at_;
+    skip_until(kEndsGap);
+    if (peek() != '\t' && peek() != '\f')
+      return {.begin = begin, .end = at_, .columns = at_ - begin};
+    const Indent indent = measure_indent(source_, begin);
+    skip_to(indent.end, ' ');
+    return indent;
   }
 
   void reject_conflict_marker() const {
@@ -147,15 +159,15 @@ class Lexer {
 
   void token() {
     const char byte = peek();
-    if (byte == ' ') {
-      skip_while(kSpace);
-    } else if (kWordBytes[byte] && !is_digit(byte)) {
+    if (kNameStarts[byte]) {
       word();
       code_end_ = at_;
+    } else if (byte == ' ') {
+      skip_until(kEndsGap);
     } else if (byte == '\t' || byte == '\f') {
       skip_to(at_ + 1, ' ');
     } else if (byte == '#') {
-      out_.comments.push_back({at_, line_end(source_, at_)});
+      out_.comments.push_back({at_, scan_until(bytes_, at_, kEndsLine)});
       skip_to(out_.comments.back().end, ' ');
     } else if (byte == '\\' || is_line_end(byte)) {
       continue_line();
@@ -191,7 +203,7 @@ class Lexer {
 
   void word() {
     const std::size_t begin = at_;
-    skip_while(kWordBytes);
+    skip_until(kEndsWord);
     const auto quote = is_quote(peek()) ? quote_with_prefix(text(begin)) : std::nullopt;
     if (!quote) {
       order_.word(text(begin), begin);
@@ -287,7 +299,7 @@ class Lexer {
   void literal_text(const Quote& quote, bool in_format_spec) {
     while (true) {
       const std::size_t plain = at_;
-      skip_while(kPlainText);
+      skip_until(kEndsPlainText);
       fill(plain, at_, '_');
       const char byte = peek();
       if (byte == quote.closing.front() && looking_at(quote.closing)) {

@@ -37,7 +37,8 @@ const Node* dotted_root(const Node& node) {
 
 std::vector<const Node*> arguments_of(const Node& call) {
   const Node& arguments = call.get("arguments");
-  return arguments.is("argument_list") ? arguments.children : std::vector{&arguments};
+  if (!arguments.is("argument_list")) return {&arguments};
+  return {arguments.children.begin(), arguments.children.end()};
 }
 
 const Node* call_of(const Node& node) {

@@ -59,7 +59,8 @@ class Normaliser {
     } else if (node.is({"integer", "float"})) {
       out_ += concat(normal_number(node.text), ' ');
     } else if (node.is("identifier")) {
-      out_ += concat(node.text, ' ');
+      out_ += node.text;
+      out_ += ' ';
     } else {
       write_compound(node);
     }
@@ -73,7 +74,8 @@ class Normaliser {
 
   void write_compound(const Node& node) {
     const bool tuple = is_tuple(node);
-    out_ += concat(tuple ? "tuple" : node.type, '(');
+    out_ += tuple ? "tuple" : node.type;
+    out_ += '(';
     if (tuple && !node.children.empty() && node.children.front()->span.begin == node.span.begin &&
         index_.is_starred(node)) {
       if (out_.ends_with("*tuple(")) out_.erase(out_.size() - 7, 1);
@@ -97,7 +99,8 @@ class Normaliser {
     const bool docstring = with_parentheses(node).parent->is("expression_statement");
     std::string kind;
     out_ += '"';
-    for (const Node* part : node.is("string") ? std::vector{&node} : node.children) {
+    for (const Node* part :
+         node.is("string") ? std::pmr::vector<const Node*>{&node} : node.children) {
       std::string prefix = without(part->children.front()->text, "\"'");
       std::ranges::transform(prefix, prefix.begin(), to_lower);
       const bool formatted = prefix.find_first_of("ft") != std::string::npos;
@@ -131,7 +134,8 @@ class Normaliser {
       } else if (byte == '\r') {
         if (next != '\n') out_ += '\n';
       } else {
-        out_ += byte == '\\' ? "\\\\" : std::string(1, byte);
+        if (byte == '\\') out_ += byte;
+        out_ += byte;
         if (formatted && (byte == '{' || byte == '}') && next == byte) ++i;
       }
     }

@@ -101,6 +101,8 @@ void SourceIndex::outline() {
   };
   for (std::size_t i = 0; i < lines().size(); ++i) {
     close_down_to(lines()[i].depth, i);
+    const char initial = masked()[lines()[i].code.begin];
+    if (initial != 'd' && initial != 'c' && initial != 'a') continue;
     Span keyword = word_after(masked(), lines()[i].code.begin);
     if (keyword.of(masked()) == "async") keyword = word_after(masked(), keyword.end);
     if (!is_one_of(keyword.of(masked()), {"def", "class"})) continue;
@@ -172,18 +174,17 @@ const Tree& SourceIndex::parse(Span span) const {
   }
   parsed_bytes_ += span.size();
   check_total(span.begin, parsed_bytes_);
-  for (std::size_t i = line_at(span.begin); i < lines().size(); ++i) {
-    const LogicalLine& line = lines()[i];
-    if (line.whole.begin >= span.end) break;
+  const auto from = [&](std::size_t offset) {
+    return std::ranges::lower_bound(lines(), offset, {},
+                                    [](const LogicalLine& line) { return line.whole.begin; });
+  };
+  const std::span<const LogicalLine> parsed(from(span.begin), from(span.end));
+  for (const LogicalLine& line : parsed) {
     if (line.code.size() > limits::kStatementBytes) {
       too_large(line.code.begin, "this statement is", limits::kStatementBytes);
     }
-    if (indent_of(line).size() > limits::kIndentColumns) {
-      throw SourceError(SourceError::Kind::kLimit, line.code.begin,
-                        concat("this line is indented past column ", limits::kIndentColumns));
-    }
   }
-  return trees_.emplace_back(source_, masked(), span);
+  return trees_.emplace_back(source_, ParserInput(masked(), parsed));
 }
 
 FunctionInfo SourceIndex::describe_function(const Definition& definition, const Tree& tree) const {
@@ -227,7 +228,9 @@ const ClassInfo& SourceIndex::class_info(const Definition& definition) const {
   info.tree = &parse(definition.span);
   info.node = &node_of(definition, info.tree->root());
   info.docstring = docstring_of(*info.node);
-  if (const Node* bases = info.node->find("superclasses")) info.bases = bases->children;
+  if (const Node* bases = info.node->find("superclasses")) {
+    info.bases.assign(bases->children.begin(), bases->children.end());
+  }
   for (const Definition* member : definition.members) {
     if (member->is_class) continue;
     info.methods.push_back(describe_function(*member, *info.tree));

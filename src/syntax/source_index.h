@@ -89,6 +89,7 @@ class SourceIndex {
   void check_size(std::span<const Definition* const> definitions) const;
   [[nodiscard]] const ClassInfo& class_info(const Definition& definition) const;
   [[nodiscard]] const FunctionInfo& function_info(const Definition& definition) const;
+  // The logical lines that start in `span`.
   [[nodiscard]] const Tree& parse(Span span) const;
 
   // The index of the logical line that holds `offset`, or of the last one before it.

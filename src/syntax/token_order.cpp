@@ -3,50 +3,18 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "syntax/keywords.h"
 #include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
 
-[[noreturn]] void bad_order(std::size_t offset, const std::string& cause) {
-  throw SourceError(SourceError::Kind::kSyntax, offset, cause);
-}
-
-// None, True and False are left out: they stand where a name can.
-bool is_keyword(std::string_view word) {
-  switch (word.size()) {
-    case 2:
-      return word == "if" || word == "in" || word == "is" || word == "or" || word == "as";
-    case 3:
-      return word == "def" || word == "for" || word == "not" || word == "and" || word == "del" ||
-             word == "try";
-    case 4:
-      return word == "else" || word == "elif" || word == "from" || word == "with" || word == "pass";
-    case 5:
-      return word == "class" || word == "raise" || word == "while" || word == "break" ||
-             word == "yield" || word == "async" || word == "await";
-    case 6:
-      return word == "return" || word == "import" || word == "assert" || word == "except" ||
-             word == "lambda" || word == "global";
-    case 7:
-      return word == "finally";
-    default:
-      return word == "continue" || word == "nonlocal";
-  }
-}
-
-bool opens_block(std::string_view word) {
-  return is_one_of(word, {"async", "class", "def", "elif", "else", "except", "finally", "for", "if",
-                          "try", "while", "with"});
+[[noreturn, gnu::cold]] void bad_order(std::size_t offset, std::string_view cause) {
+  throw SourceError(SourceError::Kind::kSyntax, offset, std::string(cause));
 }
 
 }  // namespace
-
-bool TokenOrder::after_operand() const {
-  return last_ == Last::kOperand || last_ == Last::kString || last_ == Last::kSoftKeyword ||
-         last_ == Last::kDefinedName;
-}
 
 void TokenOrder::operand(std::size_t offset, Last kind) {
   const bool joined_strings = last_ == Last::kString && kind == Last::kString;
@@ -57,15 +25,17 @@ void TokenOrder::operand(std::size_t offset, Last kind) {
 }
 
 void TokenOrder::word(std::string_view text, std::size_t offset) {
-  if (is_keyword(text)) {
-    if (last_ == Last::kStart) needs_colon_ = opens_block(text);
-    last_ = text == "import" ? Last::kImport : Last::kOther;
-    if (is_one_of(text, {"def", "class"})) last_ = Last::kDefiner;
+  const WordKind kind = kKeywords.kind_of(text);
+  if (kind >= WordKind::kKeyword) {
+    if (last_ == Last::kStart) {
+      needs_colon_ = kind == WordKind::kBlockKeyword || kind == WordKind::kDefiner;
+    }
+    last_ = kind == WordKind::kImport ? Last::kImport : Last::kOther;
+    if (kind == WordKind::kDefiner) last_ = Last::kDefiner;
   } else if (last_ == Last::kDefiner) {
     last_ = Last::kDefinedName;
   } else {
-    const bool soft = text == "match" || text == "case" || text == "type";
-    operand(offset, soft ? Last::kSoftKeyword : Last::kOperand);
+    operand(offset, kind == WordKind::kSoftKeyword ? Last::kSoftKeyword : Last::kOperand);
   }
 }
 

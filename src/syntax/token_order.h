@@ -18,7 +18,9 @@ class TokenOrder {
   void end_line(std::size_t offset, bool at_end_of_file);
 
   // Whether a `*` here would multiply rather than unpack.
-  [[nodiscard]] bool after_operand() const;
+  [[nodiscard]] bool after_operand() const {
+    return last_ >= Last::kOperand && last_ <= Last::kDefinedName;
+  }
   // Whether a `[` here opens the type parameters of a class or function.
   [[nodiscard]] bool after_defined_name() const { return last_ == Last::kDefinedName; }
   [[nodiscard]] bool after_import() const { return last_ == Last::kImport; }

@@ -2,15 +2,14 @@
 
 #include <deque>
 #include <initializer_list>
-#include <memory>
+#include <memory_resource>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "syntax/parser_input.h"
 #include "text/span.h"
-
-struct TSTree;
-struct TSQuery;
+#include "text/strings.h"
 
 namespace epweave {
 
@@ -23,10 +22,14 @@ struct Node {
   std::string_view text;  // From the real source, not the masked copy.
   std::string shape;      // Its own tokens, with `$` for each child: "$+=$".
   const Node* parent = nullptr;
-  std::vector<const Node*> children;
+  std::pmr::vector<const Node*> children;
+
+  explicit Node(std::pmr::memory_resource& memory) : children(&memory) {}
 
   [[nodiscard]] bool is(std::string_view wanted) const { return type == wanted; }
-  [[nodiscard]] bool is(std::initializer_list<std::string_view> wanted) const;
+  [[nodiscard]] bool is(std::initializer_list<std::string_view> wanted) const {
+    return is_one_of(type, wanted);
+  }
   [[nodiscard]] const Node* find(std::string_view field_name) const;
   // For a field that the grammar requires.
   [[nodiscard]] const Node& get(std::string_view field_name) const;
@@ -51,50 +54,23 @@ const Node* find_node(const Node& root, const Predicate& wanted) {
   return found;
 }
 
-// The parse of one stretch of a file. Spans are offsets in the whole file.
+class Parse;
+
+// The parse of some lines of a file. Spans are offsets in the whole file.
 class Tree {
  public:
-  // Parses `masked[span]`. Throws SourceError if the grammar finds a mistake.
-  Tree(std::string_view source, std::string_view masked, Span span);
+  // Throws SourceError if the grammar finds a mistake.
+  Tree(std::string_view source, ParserInput input);
 
   [[nodiscard]] const Node& root() const { return nodes_.front(); }
+  [[nodiscard]] const ParserInput& input() const { return input_; }
 
  private:
-  friend class Query;
-  struct Deleter {
-    void operator()(TSTree* tree) const;
-  };
+  void copy_nodes(std::string_view source, const Parse& parse);
 
-  void copy_nodes(std::string_view source);
-  [[nodiscard]] const Node* node_at(Span span, std::string_view type) const;
-
-  std::unique_ptr<TSTree, Deleter> tree_;
-  std::deque<Node> nodes_;
-  std::size_t base_;
-};
-
-struct QueryMatch {
-  std::size_t pattern_offset = 0;  // Where the pattern starts in the query's text.
-  std::vector<std::pair<std::string_view, const Node*>> captures;
-
-  [[nodiscard]] const Node* find(std::string_view capture) const;
-};
-
-// A compiled tree-sitter query. Safe to share between threads.
-class Query {
- public:
-  // Throws std::invalid_argument, quoting the place, if the text is no valid query.
-  explicit Query(std::string_view text);
-
-  // All but those that lie wholly within `skipped`.
-  [[nodiscard]] std::vector<QueryMatch> matches(const Tree& tree, Span skipped) const;
-
- private:
-  struct Deleter {
-    void operator()(TSQuery* query) const;
-  };
-
-  std::unique_ptr<TSQuery, Deleter> query_;
+  ParserInput input_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::deque<Node> nodes_{&memory_};
 };
 
 }  // namespace epweave

@@ -23,6 +23,15 @@ std::vector<std::string_view> split_patch_lines(std::string_view text) {
   return lines;
 }
 
+// The text without the lines that lie too far past `offset` to be in a patch.
+std::string_view through_context(std::string_view text, std::size_t offset) {
+  for (std::size_t line = 0; line <= kContextLines; ++line) {
+    offset = text.find('\n', offset);
+    if (offset++ == std::string_view::npos) return text;
+  }
+  return text.substr(0, offset);
+}
+
 // The old lines [begin, end) become `added`.
 struct LineChange {
   std::size_t begin = 0;
@@ -132,6 +141,8 @@ void append_patch_line(std::string& patch, char mark, std::string_view line) {
 
 std::string unified_diff(std::string_view path, std::string_view source,
                          const std::vector<Edit>& edits) {
+  if (edits.empty()) return {};
+  source = through_context(source, edits.back().span.end);
   const std::vector<std::string_view> lines = split_patch_lines(source);
   const std::vector<LineChange> changes = line_changes(source, lines, edits);
   if (changes.empty()) return {};

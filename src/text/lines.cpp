@@ -9,18 +9,18 @@ bool ends_line(char byte) { return byte == '\n' || byte == '\r'; }
 
 }  // namespace
 
-LineTable::LineTable(std::string_view text) : text_(text), starts_{line_begin(text, 0)} {
-  const bool only_lf = text.find('\r') == std::string_view::npos;
-  for (std::size_t at = 0;;) {
-    at = only_lf ? text.find('\n', at) : line_end(text, at);
-    if (at >= text.size()) break;
-    at = next_line(text, at);
-    starts_.push_back(at);
-  }
-}
+LineTable::LineTable(std::string_view text)
+    : text_(text),
+      only_lf_(text.find('\r') == std::string_view::npos),
+      starts_{line_begin(text, 0)} {}
 
-Location LineTable::locate(std::size_t offset) const {
+Location LineTable::locate(std::size_t offset) {
   offset = std::clamp(offset, starts_.front(), text_.size());
+  while (starts_.back() <= offset) {
+    const std::size_t from = starts_.back();
+    const std::size_t end = only_lf_ ? text_.find('\n', from) : line_end(text_, from);
+    starts_.push_back(end < text_.size() ? next_line(text_, end) : std::string_view::npos);
+  }
   const auto after = std::ranges::upper_bound(starts_, offset);
   const std::size_t start = *(after - 1);
   const auto characters = std::ranges::count_if(text_.substr(start, offset - start), [](char byte) {

@@ -21,11 +21,12 @@ struct Location {
 class LineTable {
  public:
   explicit LineTable(std::string_view text);
-  [[nodiscard]] Location locate(std::size_t offset) const;
+  [[nodiscard]] Location locate(std::size_t offset);
 
  private:
   std::string_view text_;
-  std::vector<std::size_t> starts_;
+  bool only_lf_;
+  std::vector<std::size_t> starts_;  // As far as has been asked.
 };
 
 // The start of the line that holds `offset`, after any byte order mark.

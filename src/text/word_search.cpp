@@ -2,34 +2,24 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <cstring>
 
+#include "text/lanes.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
 
-constexpr std::size_t kLanes = 16;
-using Lanes = unsigned char __attribute__((vector_size(kLanes)));
+constexpr std::size_t kNowhere = std::string_view::npos;
 
-// Setting this bit folds the case of letters. It also merges some other bytes, so hits are checked.
-constexpr unsigned char kCaseBit = 0x20U;
-
-Lanes folded_lanes(const char* at) {
-  Lanes lanes;
-  std::memcpy(&lanes, at, kLanes);
-  return lanes | kCaseBit;
-}
-
-bool starts_within(std::string_view text, std::size_t begin, std::size_t end,
-                   std::string_view word) {
+std::size_t first_start(std::string_view text, std::size_t begin, std::size_t end,
+                        std::string_view word) {
   const auto alike = [](char a, char b) { return to_lower(a) == to_lower(b); };
-  return !std::ranges::search(text.substr(begin, end - begin + word.size() - 1), word, alike)
-              .empty();
+  const auto found =
+      std::ranges::search(text.substr(begin, end - begin + word.size() - 1), word, alike);
+  return found.empty() ? kNowhere : static_cast<std::size_t>(found.data() - text.data());
 }
 
-bool contains_word(std::string_view text, std::string_view word) {
+std::size_t find_word(std::string_view text, std::string_view word, std::size_t at = 0) {
   constexpr std::size_t kBlock = 4 * kLanes;
   const std::size_t middle = word.size() / 2;
   const std::size_t last = word.size() - 1;
@@ -37,28 +27,52 @@ bool contains_word(std::string_view text, std::string_view word) {
     return (Lanes{} + static_cast<unsigned char>(word[i])) | kCaseBit;
   };
   const std::array<Lanes, 3> wanted{folded(0), folded(middle), folded(last)};
-  std::size_t at = 0;
   for (; at + kBlock + last <= text.size(); at += kBlock) {
     Lanes hits{};
 #pragma GCC unroll 4
     for (std::size_t lane = 0; lane < kBlock; lane += kLanes) {
       const char* const here = &text[at + lane];
-      const Lanes unlike = (folded_lanes(here) ^ wanted[0]) |
-                           (folded_lanes(here + middle) ^ wanted[1]) |
-                           (folded_lanes(here + last) ^ wanted[2]);
+      const Lanes unlike = ((lanes_at(here) | kCaseBit) ^ wanted[0]) |
+                           ((lanes_at(here + middle) | kCaseBit) ^ wanted[1]) |
+                           ((lanes_at(here + last) | kCaseBit) ^ wanted[2]);
       hits |= reinterpret_cast<Lanes>(unlike == 0);
     }
-    std::array<std::uint64_t, 2> halves{};
-    std::memcpy(halves.data(), &hits, kLanes);
-    if ((halves[0] | halves[1]) != 0 && starts_within(text, at, at + kBlock, word)) return true;
+    if (!any_lane(hits)) continue;
+    if (const std::size_t found = first_start(text, at, at + kBlock, word); found != kNowhere) {
+      return found;
+    }
   }
-  return starts_within(text, at, text.size(), word);
+  return first_start(text, at, text.size(), word);
 }
 
 }  // namespace
 
 bool contains_any_word(std::string_view text, std::span<const std::string> words) {
-  return std::ranges::any_of(words, [&](const auto& word) { return contains_word(text, word); });
+  return std::ranges::any_of(words,
+                             [&](const auto& word) { return find_word(text, word) != kNowhere; });
+}
+
+WordFinder::Answer& WordFinder::answer_for(std::string_view word) {
+  const auto known = std::ranges::find(answers_, word, &Answer::word);
+  if (known != answers_.end()) return *known;
+  return answers_.emplace_back(Answer{word, find_word(text_, word), {}});
+}
+
+bool WordFinder::finds_any(std::span<const std::string> words) {
+  return std::ranges::any_of(words,
+                             [&](const auto& word) { return answer_for(word).first != kNowhere; });
+}
+
+std::string_view WordFinder::lines_with(std::string_view word) {
+  Answer& answer = answer_for(word);
+  if (!answer.lines.empty()) return answer.lines;
+  for (std::size_t at = answer.first; at != kNowhere;) {
+    const std::size_t begin = text_.rfind('\n', at) + 1;
+    const std::size_t end = std::min(text_.find('\n', at), text_.size() - 1) + 1;
+    answer.lines += text_.substr(begin, end - begin);
+    at = find_word(text_, word, end);
+  }
+  return answer.lines;
 }
 
 }  // namespace epweave

@@ -29,6 +29,16 @@ def test_a_rule_finds_what_the_built_in_ones_miss(project, rule, unknown_family)
     assert (region["rule"], region["kind"], region["experts"]) == ("bank", "loop", "bank")
 
 
+@pytest.mark.parametrize(
+    "query", ["(attribute) @experts", "(_ (attribute object: (identifier)) @experts)"]
+)
+@pytest.mark.parametrize(("word", "found"), [("modulelist", True), ("ParameterList", False)])
+def test_a_rule_can_ask_for_a_second_word(project, rule, unknown_family, query, word, found):
+    rule = rule.replace("(attribute) @experts", query)
+    use_rule(project, rule.replace("prefilter", f'with_words = ["{word}"]\nprefilter'))
+    assert project.run("rewrite", "--check").returncode == found
+
+
 def test_the_manual_shows_that_rule(repository, rule):
     assert rule in re.findall(
         r"```toml\n(.*?)```", (repository / "docs/rules.md").read_text(), re.DOTALL

@@ -133,7 +133,7 @@ void Interpreter::bind_parameters(const Object& function, Arguments arguments, O
   auto next = arguments.positional.begin();
   bool by_name_only = false;
   for (const Node* parameter :
-       parameters != nullptr ? parameters->children : std::vector<const Node*>()) {
+       parameters != nullptr ? parameters->children : std::pmr::vector<const Node*>()) {
     const Node* name = find_node(*parameter, [](const Node& n) { return n.is("identifier"); });
     by_name_only = by_name_only || parameter->is("keyword_separator");
     if (name == nullptr) continue;

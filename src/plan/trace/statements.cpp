@@ -241,7 +241,8 @@ Object* Interpreter::define_class(const Node& node, Object& frame) {
   type->unit = frame.unit;
   std::vector<Object*> bases;
   const Node* written = node.find("superclasses");
-  for (const Node* base : written != nullptr ? written->children : std::vector<const Node*>()) {
+  for (const Node* base :
+       written != nullptr ? written->children : std::pmr::vector<const Node*>()) {
     if (base->is("keyword_argument")) continue;
     const Value value = evaluate(base->is("subscript") ? base->get("value") : *base, frame);
     if (Object* known = as_object(value, Kind::kClass)) {

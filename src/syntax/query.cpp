@@ -1,0 +1,86 @@
+#include "syntax/query.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+
+#include "syntax/parse.h"
+#include "text/lines.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+const Node* node_at(const Tree& tree, TSNode raw) {
+  const Span span{tree.input().in_file(ts_node_start_byte(raw)),
+                  tree.input().in_file(ts_node_end_byte(raw))};
+  const Node* node = &tree.root();
+  while (node->span != span || node->type != ts_node_type(raw)) {
+    const auto next = std::ranges::lower_bound(node->children, span.end, {},
+                                               [](const Node* child) { return child->span.end; });
+    if (next == node->children.end()) return nullptr;
+    node = *next;
+  }
+  return node;
+}
+
+class CompiledQuery final : public Query {
+ public:
+  explicit CompiledQuery(std::string_view text) {
+    ParserMemory::install();
+    std::uint32_t offset = 0;
+    TSQueryError error = TSQueryErrorNone;
+    query_.reset(ts_query_new(python_grammar(), text.data(),
+                              static_cast<std::uint32_t>(text.size()), &offset, &error));
+    if (!query_) {
+      throw std::invalid_argument(concat("the query is not valid for Python's grammar at '",
+                                         Span{offset, line_end(text, offset)}.of(text), "'"));
+    }
+    for (std::uint32_t i = 0; i < ts_query_pattern_count(query_.get()); ++i) {
+      std::uint32_t steps = 0;
+      ts_query_predicates_for_pattern(query_.get(), i, &steps);
+      if (steps > 0) {
+        throw std::invalid_argument("the query has a #predicate; test captures under [[when]]");
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<QueryMatch> matches(const Tree& tree, Span skipped) const override {
+    const Parse parse(tree.input().text());
+    TSQueryCursor* cursor = ts_query_cursor_new();  // Its memory is the parse's.
+    ts_query_cursor_exec(cursor, query_.get(), parse.root());
+    std::vector<QueryMatch> found;
+    for (TSQueryMatch raw; ts_query_cursor_next_match(cursor, &raw);) {
+      QueryMatch match;
+      bool wanted = false;
+      for (const auto& [captured, index] : std::span(raw.captures, raw.capture_count)) {
+        std::uint32_t length = 0;
+        const char* name = ts_query_capture_name_for_id(query_.get(), index, &length);
+        const Node* node = node_at(tree, captured);
+        match.captures.emplace_back(std::string_view(name, length), node);
+        wanted = wanted || (node != nullptr && !skipped.contains(node->span));
+      }
+      if (wanted) found.push_back(std::move(match));
+    }
+    return found;
+  }
+
+ private:
+  std::unique_ptr<TSQuery, void (*)(TSQuery*)> query_{nullptr, ts_query_delete};
+};
+
+}  // namespace
+
+const Node* QueryMatch::find(std::string_view capture) const {
+  for (const auto& [name, node] : captures) {
+    if (name == capture) return node;
+  }
+  return nullptr;
+}
+
+std::unique_ptr<Query> compile_query(std::string_view text) {
+  return std::make_unique<CompiledQuery>(text);
+}
+
+}  // namespace epweave
