@@ -21,20 +21,26 @@ bool has_words(const Rule& rule, WordFinder& finder) {
 }  // namespace
 
 struct Pattern::State {
-  std::string text;
+  const std::string* text = nullptr;
   std::once_flag once;
   std::optional<RE2> compiled;
 };
 
-Pattern::Pattern(std::string text) : state_(std::make_shared<State>()) {
-  state_->text = std::move(text);
+// Rules repeat each other's patterns, and all projects have the built-in ones.
+Pattern::Pattern(std::string text) {
+  static std::mutex mutex;
+  static std::map<std::string, State> states;
+  const std::scoped_lock lock(mutex);
+  const auto [known, is_new] = states.try_emplace(std::move(text));
+  state_ = &known->second;
+  if (is_new) state_->text = &known->first;
 }
 
 const RE2& Pattern::compiled() const {
   std::call_once(state_->once, [this] {
     RE2::Options options(RE2::Quiet);
     options.set_encoding(RE2::Options::EncodingLatin1);  // Source is bytes in any encoding.
-    state_->compiled.emplace(state_->text, options);
+    state_->compiled.emplace(*state_->text, options);
   });
   return *state_->compiled;
 }
@@ -43,7 +49,7 @@ bool Pattern::found_in(std::string_view text) const {
   return RE2::PartialMatch({text.data(), text.size()}, compiled());
 }
 
-const std::string& Pattern::text() const { return state_->text; }
+const std::string& Pattern::text() const { return *state_->text; }
 
 std::string Pattern::error() const { return std::string(compiled().error()); }
 
@@ -91,8 +97,11 @@ RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
 
 bool RuleSet::may_match(std::string_view text) const {
   WordFinder words(text);
-  return std::ranges::any_of(rules_, [&](const Rule& rule) { return has_words(rule, words); }) &&
-         prefilter_->found_in(text);
+  const auto rule =
+      std::ranges::find_if(rules_, [&](const Rule& r) { return has_words(r, words); });
+  if (rule == rules_.end()) return false;
+  // A few lines settle it for most models. Only the whole text shows a statement of several lines.
+  return prefilter_->found_in(words.lines_with(rule->words.front())) || prefilter_->found_in(text);
 }
 
 bool RuleSet::may_match_class(std::string_view name, std::string_view masked) const {

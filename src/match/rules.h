@@ -32,7 +32,7 @@ class Pattern {
  private:
   struct State;
   [[nodiscard]] const re2::RE2& compiled() const;
-  std::shared_ptr<State> state_;
+  State* state_ = nullptr;
 };
 
 // Holds when every pattern is found in its fact.

@@ -157,12 +157,24 @@ class Lexer {
     }
   }
 
-  void token() {
+  // Nearly all tokens are of the first kinds, and are read without a call.
+  [[gnu::always_inline]] void token() {
     const char byte = peek();
     if (kNameStarts[byte]) {
       word();
-      code_end_ = at_;
-    } else if (byte == ' ') {
+    } else if (byte == ',' || (byte == '.' && kNameStarts[peek(1)])) {
+      order_.symbol({bytes_ + at_, 1}, at_, brackets_.size());
+      ++at_;
+    } else {
+      rarer_token(byte);
+      return;
+    }
+    code_end_ = at_;
+    at_ += peek() == ' ' ? 1 : 0;
+  }
+
+  void rarer_token(char byte) {
+    if (byte == ' ') {
       skip_until(kEndsGap);
     } else if (byte == '\t' || byte == '\f') {
       skip_to(at_ + 1, ' ');
@@ -180,6 +192,7 @@ class Lexer {
         symbol();
       }
       code_end_ = at_;
+      at_ += peek() == ' ' ? 1 : 0;
     }
   }
 
@@ -201,18 +214,20 @@ class Lexer {
     order_.number(text(begin), begin);
   }
 
-  void word() {
+  [[gnu::always_inline]] void word() {
     const std::size_t begin = at_;
     skip_until(kEndsWord);
-    const auto quote = is_quote(peek()) ? quote_with_prefix(text(begin)) : std::nullopt;
-    if (!quote) {
-      order_.word(text(begin), begin);
-      return;
-    }
+    if (!is_quote(peek()) || !prefixed_string(begin)) order_.word(text(begin), begin);
+  }
+
+  bool prefixed_string(std::size_t begin) {
+    const auto quote = quote_with_prefix(text(begin));
+    if (!quote) return false;
     for (std::size_t i = begin; i < at_; ++i) {
       if (to_lower(out_.masked[i]) == 't') out_.masked[i] = 'f';
     }
     string(*quote, begin);
+    return true;
   }
 
   [[nodiscard]] std::size_t symbol_length() const {
@@ -230,15 +245,20 @@ class Lexer {
 
   void symbol() {
     const std::size_t begin = at_;
+    const char byte = peek();
     at_ += symbol_length();
-    const char byte = out_.masked[begin];
-    const bool unpacks = text(begin) == "*" && !order_.after_operand() && !order_.after_import();
+    // The grammar rejects `1, *[b]` and reads `*self.f(x)` as a call on `*self`.
+    const bool unpacks = byte == '*' && at_ == begin + 1 && !order_.after_operand() &&
+                         !order_.after_import() && !type_parameters_;
     if (byte == '[' && order_.after_defined_name()) type_parameters_ = begin;
     order_.symbol(text(begin), begin, brackets_.size());
-    if (byte == '(' || byte == '[' || byte == '{') open_bracket(begin);
-    if (byte == ')' || byte == ']' || byte == '}') close_bracket(begin);
-    // The grammar rejects `1, *[b]` and reads `*self.f(x)` as a call on `*self`.
-    if (unpacks && !type_parameters_ && !next_token_is_comma()) hide({begin, at_});
+    if (byte == '(' || byte == '[' || byte == '{') {
+      open_bracket(begin);
+    } else if (byte == ')' || byte == ']' || byte == '}') {
+      close_bracket(begin);
+    } else if (unpacks && !next_token_is_comma()) {
+      hide({begin, at_});
+    }
   }
 
   [[nodiscard]] bool next_token_is_comma() const {

@@ -27,20 +27,22 @@ std::size_t find_word(std::string_view text, std::string_view word, std::size_t 
     return (Lanes{} + static_cast<unsigned char>(word[i])) | kCaseBit;
   };
   const std::array<Lanes, 3> wanted{folded(0), folded(middle), folded(last)};
-  for (; at + kBlock + last <= text.size(); at += kBlock) {
-    Lanes hits{};
-#pragma GCC unroll 4
-    for (std::size_t lane = 0; lane < kBlock; lane += kLanes) {
-      const char* const here = &text[at + lane];
-      const Lanes unlike = ((lanes_at(here) | kCaseBit) ^ wanted[0]) |
-                           ((lanes_at(here + middle) | kCaseBit) ^ wanted[1]) |
-                           ((lanes_at(here + last) | kCaseBit) ^ wanted[2]);
-      hits |= reinterpret_cast<Lanes>(unlike == 0);
+  const auto hits = [&](std::size_t offset) {
+    const char* const here = text.data() + offset;
+    return (((lanes_at(here) | kCaseBit) ^ wanted[0]) |
+            ((lanes_at(here + middle) | kCaseBit) ^ wanted[1]) |
+            ((lanes_at(here + last) | kCaseBit) ^ wanted[2])) == 0;
+  };
+  while (at + kBlock + last <= text.size()) {
+    if (!any_lane(hits(at) | hits(at + kLanes) | hits(at + (2 * kLanes)) |
+                  hits(at + (3 * kLanes)))) {
+      at += kBlock;
+      continue;
     }
-    if (!any_lane(hits)) continue;
-    if (const std::size_t found = first_start(text, at, at + kBlock, word); found != kNowhere) {
-      return found;
-    }
+    while (!any_lane(hits(at))) at += kLanes;
+    at += first_lane(hits(at));
+    if (first_start(text, at, at + 1, word) == at) return at;
+    ++at;
   }
   return first_start(text, at, text.size(), word);
 }

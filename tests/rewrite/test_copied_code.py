@@ -1,4 +1,4 @@
-"""Real Python of every kind, put in a block. CPython must read its copy as it reads the original."""
+"""Real Python of every kind, put in a block. CPython must read its copy as it reads the source."""
 
 import ast
 import os
