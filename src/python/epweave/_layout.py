@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -143,11 +145,21 @@ def open_channel(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> 
 def own_group(
     groups: Sequence[Sequence[int]], timeout: timedelta | None, backend: str | None = None
 ) -> dist.ProcessGroup:
+    _pause_at_exit()
     group: dist.ProcessGroup
     group, _ = dist.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call, unused-ignore]
         [list(ranks) for ranks in groups], timeout=timeout or _world_timeout(), backend=backend
     )
     return group
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """A gloo worker needs the GIL to let go of a finished collective's tensors, and aborts the
+    process if Python is shutting down by then. A model keeps its groups and their workers alive
+    past `destroy_process_group`, and nothing tells when they are idle, so they get a moment.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _world_timeout() -> timedelta | None:
