@@ -21,7 +21,7 @@ enum class WordKind : std::uint8_t {
 class Keywords {
  public:
   consteval Keywords() {
-    add(WordKind::kKnownName, {"None", "True", "False", "print", "exec", "__future__"});
+    add(WordKind::kKnownName, {"None", "True", "False", "__future__"});
     add(WordKind::kSoftKeyword, {"match", "case", "type"});
     add(WordKind::kKeyword,
         {"and", "as", "assert", "await", "break", "continue", "del", "from", "global", "in", "is",

@@ -8,6 +8,7 @@ library_sources += files(
   'parser_input.cpp',
   'parser_memory.cpp',
   'query.cpp',
+  'regrouping.cpp',
   'shallow_query.cpp',
   'source_index.cpp',
   'token_order.cpp',

@@ -2,10 +2,13 @@
 
 #include <flat_tree.h>
 
+#include <algorithm>
+#include <ranges>
 #include <span>
 
 #include "syntax/bounds.h"
 #include "syntax/parse.h"
+#include "syntax/regrouping.h"
 #include "syntax/source_error.h"
 #include "text/strings.h"
 
@@ -15,13 +18,14 @@ namespace {
 constexpr std::size_t kBytesForEachInputByte = 128;  // About what the nodes take.
 
 struct GrammarNames {
-  std::vector<std::string_view> symbols;
+  std::vector<std::string> symbols;
   std::vector<std::string_view> fields{""};
 
   GrammarNames() {
     const TSLanguage* grammar = python_grammar();
     while (symbols.size() < ts_language_symbol_count(grammar)) {
       symbols.emplace_back(ts_language_symbol_name(grammar, symbols.size()));
+      std::ranges::transform(symbols.back(), symbols.back().begin(), ParserInput::traded);
     }
     while (fields.size() <= ts_language_field_count(grammar)) {
       fields.emplace_back(ts_language_field_name_for_id(grammar, fields.size()));
@@ -53,6 +57,7 @@ Tree::Tree(std::string_view source, ParserInput input)
   const Parse parse(input_.text());
   if (const auto mistake = parse.mistake()) invalid_syntax(input_.in_file(*mistake));
   copy_nodes(source, parse);
+  for (Node& node : nodes_ | std::views::reverse) regroup(node, source);
 }
 
 void Tree::copy_nodes(std::string_view source, const Parse& parse) {
@@ -72,8 +77,6 @@ void Tree::copy_nodes(std::string_view source, const Parse& parse) {
     node.span = {input_.in_file(raw.begin), input_.in_file(raw.end)};
     node.text = node.span.of(source);
 
-    // The grammar also takes Python 2's statements.
-    if (node.is("exec_statement")) invalid_syntax(node.span.begin);
     if (open.size() > limits::kTreeDepth) {
       throw SourceError(SourceError::Kind::kLimit, node.span.begin,
                         concat("syntax nests more than ", limits::kTreeDepth, " deep"));

@@ -1,40 +1,33 @@
 """Real Python of every kind, put in a block. CPython must read its copy as it reads the source."""
 
 import ast
-import os
 import random
 import sysconfig
 import warnings
 from pathlib import Path
 
-# More folders, separated as in PATH, are searched in full.
-MORE_CODE = os.environ.get("EPWEAVE_COPIED_CODE")
+import pytest
 
 
 def source_files():
-    if MORE_CODE:
-        return [p for top in MORE_CODE.split(os.pathsep) for p in sorted(Path(top).rglob("*.py"))]
     return random.Random(0).sample(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), 60)
+
+
+def block_around(body):
+    return f"class Block:\n def forward(me_, x_):\n  if x_:\n{body}\n  return me_.experts(x_, x_)\n"
 
 
 def blocks_made_of(path):
     """One for the body of each top-level class and function. Narrow indents leave it as it is."""
-    try:
-        text = path.read_text()
-        definitions = ast.parse(text).body
-    except (SyntaxError, ValueError):
-        return
+    text = path.read_text(encoding="utf-8")
     lines = text.split("\n")
-    for node in definitions:
+    for node in ast.parse(text).body:
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.body[0].col_offset == 4:
             first = min(
                 n.lineno for n in [node.body[0], *getattr(node.body[0], "decorator_list", [])]
             )
             body = "\n".join(lines[first - 1 : node.end_lineno])
-            yield (
-                f"class Block:\n def forward(me_, x_):\n  if x_:\n{body}\n"
-                "  return me_.experts(x_, x_, x_)\n"
-            )
+            yield block_around(body)
 
 
 def guarded_code(statements):
@@ -49,6 +42,17 @@ def guarded_code(statements):
     return ast.unparse(guarded)
 
 
+def assert_copied(rewritten):
+    *_, wrapper, original = ast.parse(rewritten).body[0].body
+    assert guarded_code(wrapper.body[0].body) == guarded_code(original.body)
+
+
+@pytest.mark.parametrize("first", ["a = b", "*a, b = c", "* a, b = c", "type(a).b = c"])
+@pytest.mark.parametrize("indent", [" " * 4, " " * 300], ids=["narrow", "wide"])
+def test_a_statement_stays_in_its_block(project, first, indent):
+    assert_copied(project.rewrite(block_around(f"{indent}{first}\n{indent}d = e")))
+
+
 def test_the_ep_branch_holds_the_same_statements(project):
     with warnings.catch_warnings(action="ignore"):
         blocks = [block for path in source_files() for block in blocks_made_of(path)]
@@ -61,8 +65,6 @@ def test_the_ep_branch_holds_the_same_statements(project):
             if rewritten == block:
                 assert f"block_{number}.py:" in messages
                 continue
-            *_, wrapper, original = ast.parse(rewritten).body[0].body
-            branch = wrapper.body[0].body
-            assert guarded_code(branch) == guarded_code(original.body), f"block_{number}.py"
+            assert_copied(rewritten)
             copied += 1
     assert copied > 0.9 * len(blocks), messages

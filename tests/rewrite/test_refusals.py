@@ -134,19 +134,3 @@ def test_size_outside_the_block_does_not_matter(project):
     project.write(f"DATA = [{'1,' * 5_000_000}]\n" + in_forward(["# a comment"] * 8000))
     assert run_capped(project, "rewrite").returncode == 0
     assert project.states() == ["current"]
-
-
-@pytest.mark.parametrize(
-    "statements",
-    [
-        ["if x:", " " * 300 + "x = x.t()", " " * 300 + "x = x.t()"],
-        ["*rest, x = x", "x = x.t()"],
-        ["if x:", "    * rest, x = x", "    x = x.t()"],
-    ],
-    ids=["wide", "star", "nested star"],
-)
-def test_only_python_says_how_far_a_line_is_indented(project, statements):
-    project.write(in_forward(statements))
-    project.ok("rewrite", "--strict")
-    assert project.states() == ["current"]
-    assert project.read().count("x = x.t()") == 2 * "".join(statements).count("x = x.t()")
