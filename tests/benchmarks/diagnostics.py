@@ -22,8 +22,8 @@ STEPS = {"training, 512 tokens": (512, True, 1), "one token": (1, False, 40)}  #
 def boundary_seconds(run):
     """For the calls that `run` makes: with no tool, and with the profiler."""
     import epweave
-    from epweave._profile import _Timer
-    from epweave._watch import Watch
+    from epweave._diagnostics.profile import _Timer
+    from epweave._experts.watch import Watch
 
     def counted(name):
         return mock.patch.object(_Timer, name, autospec=True, side_effect=getattr(_Timer, name))

@@ -80,7 +80,7 @@ def measure(folder, rank, kind, turns):
     import torch.distributed as dist
 
     import epweave
-    from epweave._traces import read_traces
+    from epweave._diagnostics.traces import read_traces
 
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=int(rank))

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import epweave
-from epweave._tensor_files import TensorFiles
+from epweave._checkpoints.tensor_files import TensorFiles
 
 # One of each layout on disk. EPWEAVE_EVERY_MODEL=1 checks the whole catalogue instead.
 LAYOUTS = [

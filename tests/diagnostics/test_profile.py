@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import epweave
-from epweave._traces import read_traces
+from epweave._diagnostics.traces import read_traces
 
 each_kind = pytest.mark.parametrize("kind", ["stacked", "listed"])
 each_executor = pytest.mark.parametrize("executor", ["collective", "scheduled"])

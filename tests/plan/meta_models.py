@@ -13,9 +13,9 @@ import transformers
 from copies import explained
 from tiny import modeling
 
-from epweave._listed_weights import ListedWeights
-from epweave._placement import Placement
-from epweave._stacked_weights import StackedWeights
+from epweave._ranks.placement import Placement
+from epweave._sharding.listed_weights import ListedWeights
+from epweave._sharding.stacked_weights import StackedWeights
 
 ENDINGS = ["ForCausalLM", "ForConditionalGeneration", "Diffusion", "Backbone", "Model", ""]
 

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import fully_shard
 
 import epweave
-from epweave._tensor_files import Draft, TensorFiles
+from epweave._checkpoints.tensor_files import Draft, TensorFiles
 
 refused = functools.partial(pytest.raises, epweave.ExpertParallelError)
 quietly = functools.partial(epweave.from_pretrained, progress=False)

@@ -10,9 +10,9 @@ from torch import nn
 
 import epweave
 from epweave import _parallelize
-from epweave._collective import CollectiveExecutor
-from epweave._layout import world_layout
-from epweave._placement import Placement
+from epweave._executors.collective import CollectiveExecutor
+from epweave._ranks.layout import world_layout
+from epweave._ranks.placement import Placement
 
 stacked, loops = by_hand("stacked_calls"), by_hand("loops")
 CASES = [cls.__name__ for cls in stacked.RIGHT + loops.RIGHT]

@@ -28,8 +28,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.utils.checkpoint import checkpoint
 
 import epweave
+from epweave._diagnostics.traces import read_traces
 from epweave._parallel_model import ParallelModel
-from epweave._traces import read_traces
 
 refused = functools.partial(pytest.raises, epweave.ExpertParallelError)
 

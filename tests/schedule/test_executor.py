@@ -19,8 +19,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import epweave
 from epweave import _parallelize
-from epweave._layout import world_layout
-from epweave._placement import Placement
+from epweave._ranks.layout import world_layout
+from epweave._ranks.placement import Placement
 
 scheduled = functools.partial(epweave.parallelize, executor="scheduled")
 matches = functools.partial(assert_matches_one_process, parallelize=scheduled)

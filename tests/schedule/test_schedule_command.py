@@ -7,7 +7,8 @@ import zlib
 
 import pytest
 
-from epweave import ExpertParallelError, _image
+from epweave import ExpertParallelError
+from epweave._executors.image import decode
 
 GRAPHS = ["fused-forward", "fused-backward", "expert-forward", "expert-backward"]
 SMALL = ["--ep", "2", "--experts", "8", "--seq", "1024"]
@@ -146,7 +147,7 @@ def test_a_damaged_image_is_rejected_by_both_readers(failure, images):
         images[0].write_bytes(damaged)
         assert complaint in failure(images[0])
         with pytest.raises(ExpertParallelError):
-            _image.decode(damaged)
+            decode(damaged)
     images[0].write_bytes(resealed(image[:88] + b"\xff" * 4 + image[92:]))
     assert "runs past its end" in failure(images[0])
 
@@ -158,7 +159,7 @@ def test_files_of_version_1_still_open(config, repository):
     assert [op["name"] for op in built["operators"]] == ["send", "left", "right", "add", "back"]
     assert tasks_of(built, "add")[0]["threshold"] == 24 + 1  # Both branches signal one counter.
 
-    decoded = _image.decode((stored / "rank-1.bin").read_bytes())
+    decoded = decode((stored / "rank-1.bin").read_bytes())
     assert (decoded.graph, decoded.rank) == ("two-branches", 1)
     events = [built["tasks"][at]["signal_event"] for at in built["matrix_queue"]]
     assert [task.signal_event for task in decoded.matrix_queue] == events

@@ -9,36 +9,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._boundary import local_experts as local_experts
-    from ._clipping import clip_grad_norm_ as clip_grad_norm_
-    from ._dump import dump as dump
+    from ._boundary.boundary import local_experts as local_experts
+    from ._checkpoints.loading import from_pretrained as from_pretrained
+    from ._checkpoints.saving import save_pretrained as save_pretrained
+    from ._checkpoints.state import full_state_dict as full_state_dict
+    from ._checkpoints.training_state import TrainingState as TrainingState
+    from ._diagnostics.dump import dump as dump
+    from ._diagnostics.profile import profile as profile
     from ._errors import ExpertParallelError as ExpertParallelError
-    from ._gradients import reduce_gradients as reduce_gradients
     from ._launch import LaunchBoundary as LaunchBoundary
     from ._launch import LaunchGraph as LaunchGraph
-    from ._loading import from_pretrained as from_pretrained
     from ._parallel_model import expert_parameters as expert_parameters
     from ._parallelize import parallelize as parallelize
-    from ._profile import profile as profile
-    from ._saving import save_pretrained as save_pretrained
-    from ._state import full_state_dict as full_state_dict
-    from ._training_state import TrainingState as TrainingState
+    from ._training.clipping import clip_grad_norm_ as clip_grad_norm_
+    from ._training.gradients import reduce_gradients as reduce_gradients
 
 _EXPORTS = {
     "ExpertParallelError": "_errors",
     "LaunchBoundary": "_launch",
     "LaunchGraph": "_launch",
-    "TrainingState": "_training_state",
-    "clip_grad_norm_": "_clipping",
-    "dump": "_dump",
+    "TrainingState": "_checkpoints.training_state",
+    "clip_grad_norm_": "_training.clipping",
+    "dump": "_diagnostics.dump",
     "expert_parameters": "_parallel_model",
-    "from_pretrained": "_loading",
-    "full_state_dict": "_state",
-    "local_experts": "_boundary",
+    "from_pretrained": "_checkpoints.loading",
+    "full_state_dict": "_checkpoints.state",
+    "local_experts": "_boundary.boundary",
     "parallelize": "_parallelize",
-    "profile": "_profile",
-    "reduce_gradients": "_gradients",
-    "save_pretrained": "_saving",
+    "profile": "_diagnostics.profile",
+    "reduce_gradients": "_training.gradients",
+    "save_pretrained": "_checkpoints.saving",
 }
 __all__ = list(_EXPORTS)
 

@@ -10,10 +10,19 @@ from ._errors import ExpertParallelError
 
 # Each module has `add_arguments(parser)` and `run(arguments) -> int`, and is imported when used.
 _COMMANDS = {
-    "compare": ("_compare", "Find the first tensor that differs between two dumps"),
-    "record": ("_record", "Build a model without weights, and write down its MoE blocks"),
-    "report": ("_report", "Merge the traces of epweave.profile, and say who held the others up"),
-    "verify": ("_verify", "Check a small copy of a model on local ranks against one process"),
+    "compare": ("_diagnostics.compare", "Find the first tensor that differs between two dumps"),
+    "record": (
+        "_inspection.record",
+        "Build a model without weights, and write down its MoE blocks",
+    ),
+    "report": (
+        "_diagnostics.report",
+        "Merge the traces of epweave.profile, and say who held the others up",
+    ),
+    "verify": (
+        "_inspection.verify",
+        "Check a small copy of a model on local ranks against one process",
+    ),
 }
 
 

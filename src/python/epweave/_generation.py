@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._channel import DONE, Channel, Header
+from ._ranks.channel import DONE, Channel, Header
 
 
 def serve_until_all_finish(model: nn.Module, channel: Channel) -> None:

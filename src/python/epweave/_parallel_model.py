@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ._boundary import Boundary
+from ._boundary.boundary import Boundary
 from ._errors import refusal
-from ._expert_set import ExpertSet
-from ._layout import Layout
-from ._weights import Share
+from ._experts.expert_set import ExpertSet
+from ._ranks.layout import Layout
+from ._sharding.weights import Share
 
 DENSE_STAGE = "_ep_dense_stage"  # Holds the layout of a pipeline stage that has no block.
 

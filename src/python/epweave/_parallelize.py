@@ -12,28 +12,28 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ._blocks import Block, FoundSet, find_blocks, rewritten_parts
-from ._boundary import Boundary
-from ._collective import CollectiveExecutor
-from ._declared import Declared
-from ._dense import sum_over_the_sequence
+from ._boundary.boundary import Boundary
+from ._boundary.declared import Declared
 from ._errors import refusal
-from ._exchange import Executor
-from ._expert_set import ExpertSet
-from ._freshness import check_current
+from ._executors.collective import CollectiveExecutor
+from ._executors.scheduled import ScheduledExecutor
+from ._experts.exchange import Executor
+from ._experts.expert_set import ExpertSet
+from ._experts.listed_set import ListedSet
+from ._experts.shared_batch import SharedListedSet, SharedStackedSet
+from ._experts.stacked_set import StackedSet
 from ._generation import serve_until_all_finish
-from ._layout import Layout, mesh_of, world_layout, world_size
-from ._listed_set import ListedSet
-from ._mesh import axis_sizes
 from ._parallel_model import DENSE_STAGE
-from ._placement import Placement
-from ._plan import Plan, PlanSource
-from ._replicas import make_alike
-from ._scheduled import ScheduledExecutor
-from ._shared_batch import SharedListedSet, SharedStackedSet
-from ._stacked_set import StackedSet
-from ._weights import named_tensors
-from ._wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
+from ._ranks.layout import Layout, mesh_of, world_layout, world_size
+from ._ranks.mesh import axis_sizes
+from ._ranks.placement import Placement
+from ._ranks.replicas import make_alike
+from ._sharding.blocks import Block, FoundSet, find_blocks, rewritten_parts
+from ._sharding.freshness import check_current
+from ._sharding.plan import Plan, PlanSource
+from ._sharding.weights import named_tensors
+from ._training.dense import sum_over_the_sequence
+from ._training.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 
 Model = TypeVar("Model", bound=nn.Module)
 Placer = Callable[[FoundSet, int], Placement]  # From a set and the expert group's size.

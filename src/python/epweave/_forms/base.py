@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._exchange import Parcel
-from .._placement import Placement
-from .._stand_ins import Noise
+from .._experts.exchange import Parcel
+from .._experts.stand_ins import Noise
+from .._ranks.placement import Placement
 
 Call = dict[int | str, Any]  # Arguments by position or keyword.
 Run = Callable[[Call], Tensor]  # Calls the module on one rank's slice.

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._exchange import Parcel
-from .._placement import Placement
-from .._stand_ins import Noise
+from .._experts.exchange import Parcel
+from .._experts.stand_ins import Noise
+from .._ranks.placement import Placement
 from .base import (
     Argument,
     Call,

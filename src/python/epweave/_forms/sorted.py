@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._exchange import Parcel
-from .._placement import Placement
-from .._stand_ins import Noise
+from .._experts.exchange import Parcel
+from .._experts.stand_ins import Noise
+from .._ranks.placement import Placement
 from .base import (
     Argument,
     Call,

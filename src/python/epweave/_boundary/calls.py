@@ -1,0 +1,124 @@
+"""What `begin` returns to generated code: the expert calls of one run of one method."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import refusal
+from .._experts.exchange import Parcel
+from .._experts.expert_set import ExpertSet, Terms
+from .._experts.listed_set import ListedSet, versioned
+from .._experts.ties import tie
+from .aliasing import shared_between
+
+Value = TypeVar("Value")
+
+
+class _Call(NamedTuple):
+    expert: nn.Module
+    number: int | None
+    x: Tensor
+    version: int
+    keep: Any
+
+
+class Calls:
+    def __init__(self, expert_set: ExpertSet | None, loose: list[Tensor]) -> None:
+        """`expert_set` is None for a set that has a boundary of its own, further in."""
+        self._set = expert_set
+        self._loose = loose
+        self._numbers = expert_set.numbers() if isinstance(expert_set, ListedSet) else {}
+        self._pending: list[_Call] = []
+        self._tokens: list[Tensor] = []
+        self._joined = False
+        if expert_set is not None:
+            expert_set.listeners.add(self)
+
+    def exchanged(self, token: Tensor | None) -> None:
+        self._joined = True
+        if token is not None:
+            self._tokens.append(token)
+
+    @torch.compiler.disable
+    def add(self, expert: nn.Module, x: Tensor, keep: Any = None) -> None:
+        if id(expert) not in self._numbers:
+            self._refuse(
+                f"the loop calls a {type(expert).__name__} that is not one of these experts",
+                "Call only direct members of the expert list in this loop",
+            )
+        if not isinstance(x, Tensor):
+            self._refuse(
+                f"an expert is called on a {type(x).__name__}, not a tensor",
+                "Pass each expert one tensor",
+            )
+        x = versioned(x)
+        self._pending.append(_Call(expert, self._numbers[id(expert)], x, x._version, keep))
+
+    @torch.compiler.disable
+    def exchange(self) -> Iterator[tuple[Tensor, Any]]:
+        experts = self._set
+        assert isinstance(experts, ListedSet)
+        calls, self._pending = self._pending, []
+        if any(call.x._version != call.version for call in calls):
+            self._refuse(
+                "an expert's input is changed in place later in the loop, before the expert runs",
+                "Pass the expert a copy, or make that change out of place",
+            )
+        owners = experts.placement.owners
+        loads = [0] * len(owners)
+        parcels = []
+        for call in calls:
+            if call.number is not None:
+                rows = call.x.shape[:-1].numel()
+                loads[call.number] += rows
+                parcels.append(Parcel(owners[call.number], call.number, (call.x,), rows))
+        terms = Terms.now(parcels[0].tensors[0].device) if parcels else None
+        results = iter(experts.exchange(terms, parcels, loads).results)
+        return iter(
+            [
+                (experts.call(c.expert, c.x) if c.number is None else next(results), c.keep)
+                for c in calls
+            ]
+        )
+
+    @torch.compiler.disable
+    def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> list[tuple[Tensor, Any]]:
+        for expert, x, keep in calls:
+            self.add(expert, x, keep)
+        return list(self.exchange())
+
+    @staticmethod
+    def snapshot(value: Any) -> Any:
+        return value.clone() if isinstance(value, Tensor) else value
+
+    @torch.compiler.disable
+    def guard(self, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
+        if shared := shared_between(reads, writes):
+            self._refuse(
+                f"the loop writes to a {shared} that it also reads before calling an expert, so "
+                "one expert's output could feed another's input",
+                "Accumulate into a separate one (start from `.clone()` or `torch.zeros_like`)",
+            )
+
+    @torch.compiler.disable
+    def finish(self, value: Value) -> Value:
+        if self._set is None:
+            return value
+        if not self._joined:
+            self._set.exchange()
+        self._set.listeners.discard(self)
+        tokens, self._tokens = self._tokens, []
+        if tokens and torch.is_grad_enabled():
+            value, tied = tie(value, tokens)
+            if not tied:
+                self._loose += tokens
+        return value
+
+    def _refuse(self, cause: str, remedy: str) -> NoReturn:
+        if self._set is None:
+            raise refusal("a block whose experts are rewritten blocks", cause, remedy)
+        self._set.channel.fail(self._set.label, refusal(self._set.label, cause, remedy))

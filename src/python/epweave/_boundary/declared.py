@@ -1,0 +1,135 @@
+"""Declared boundaries: the user's placements and compute function take the place of an exchange."""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _pytree as pytree
+
+from .._errors import refusal
+from .._experts.ties import tie
+from .._ranks.channel import Header
+from .._sharding.stacked_weights import StackedWeights
+from .redistribute import Move, placement_named
+
+if TYPE_CHECKING:
+    from .._experts.expert_set import ExpertSet
+    from .._ranks.layout import Layout
+
+KINDS = ("region", "generic")
+
+
+class Contract(NamedTuple):
+    """A row of `_ep_declared`, without the module that it is for. Placements read "ep=S(0)"."""
+
+    compute_fn: str
+    in_src: str
+    in_dst: str
+    out_src: str
+    out_dst: str
+
+    @classmethod
+    def for_module(cls, rows: Sequence[Sequence[str]], name: str) -> Contract | None:
+        """A name matches by its end too, since wrappers such as PEFT's add to its start."""
+        fitting = [row for row in rows if row[0] in ("*", name) or name.endswith(f".{row[0]}")]
+        return cls(*max(fitting, key=lambda row: len(row[0]))[1:]) if fitting else None
+
+
+class Declared:
+    def __init__(self, label: str, contract: Contract, layout: Layout) -> None:
+        """Does not communicate, unless a mesh has yet to be made."""
+        self.label = label
+        self.channel = layout.channel
+        self.is_running = False
+        if layout.tensor is not None:
+            raise refusal(
+                label,
+                "a declared boundary cannot be combined with tensor parallelism",
+                "Name the axis `cp` if its ranks hold different tokens, or declare no boundary",
+            )
+        self.compute = _imported(label, contract.compute_fn) if contract.compute_fn else None
+        self.inward = _moves(label, contract.in_src, contract.in_dst, layout)
+        # In reverse, so that two axes which shard one dimension undo each other.
+        self.outward = _moves(label, contract.out_src, contract.out_dst, layout)[::-1]
+
+    def __call__(
+        self, module: nn.Module, sets: Sequence[ExpertSet], original: Callable[..., Any], call: Any
+    ) -> Any:
+        self.channel.meet(Header(f"the boundary of {self.label}"))
+        call = self._moved(call, self.inward)
+        args, kwargs = call
+        with contextlib.ExitStack() as stack:
+            self.is_running = True
+            stack.callback(setattr, self, "is_running", False)
+            for expert_set in sets:
+                if isinstance(expert_set.weights, StackedWeights):
+                    stack.enter_context(expert_set.weights.opened())
+            with self.channel.sharing_errors(self.label):
+                if self.compute is None:
+                    result = original(*args, **kwargs)
+                else:
+                    result = self.compute(module, *args, **kwargs)
+        self.channel.meet(Header(f"the end of the boundary of {self.label}"))
+
+        # A rank whose experts were idle must still take part in the backward pass.
+        used = [leaf for leaf in _tensors(call) if leaf.requires_grad]
+        trains = bool(used) or any(p.requires_grad for p in module.parameters())
+        if trains and torch.is_grad_enabled():
+            result = tie(result, [*used, torch.empty(0, requires_grad=True)])[0]
+            for leaf in _tensors(result):
+                for expert_set in sets if leaf.requires_grad else ():
+                    leaf.register_hook(lambda _, undo=expert_set.undo_averaging: undo())
+        return self._moved(result, self.outward)
+
+    def _moved(self, value: Any, moves: Sequence[Move]) -> Any:
+        tensors: Sequence[Tensor] = _tensors(value)
+        for move in moves:
+            tensors = move(self.label, tensors)
+        moved = iter(tensors)
+        return pytree.tree_map_only(Tensor, lambda _: next(moved), value)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _imported(label: str, name: str) -> Callable[..., Any]:
+    try:
+        function: Callable[..., Any] = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise refusal(
+            label,
+            f"its local_compute_fn `{name}` cannot be imported ({error})",
+            "Put that module on the import path of every rank",
+        ) from None
+    return function
+
+
+def _moves(label: str, source: str, target: str, layout: Layout) -> list[Move]:
+    moves = []
+    for before, after in zip(source.split(), target.split(), strict=True):
+        (axis, old), (_, new) = before.split("="), after.split("=")
+        mesh = _axis(label, axis, layout)
+        if old != new and mesh.size() > 1:
+            moves.append(Move(axis, mesh, placement_named(old), placement_named(new)))
+    return moves
+
+
+def _axis(label: str, name: str, layout: Layout) -> DeviceMesh:
+    mesh = layout.mesh
+    if name == "ep":
+        return DeviceMesh.from_group(layout.channel.group, mesh.device_type)
+    axes = [axis for axis in mesh.mesh_dim_names or () if axis != "pp"]
+    if name not in axes:
+        raise refusal(
+            label,
+            f"its placements name the axis `{name}`, and there is only {sorted({'ep', *axes})}",
+            "Pass parallelize a mesh with that axis",
+        )
+    return mesh[name]

@@ -1,0 +1,1 @@
+"""Loads and saves a parallel model as an ordinary one."""

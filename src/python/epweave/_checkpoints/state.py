@@ -1,0 +1,143 @@
+"""Puts the ranks' tensors back together under the keys and shapes of the original model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .._parallel_model import ParallelModel
+from .._ranks.channel import Header
+from .._ranks.layout import Layout
+from .._ranks.replicas import as_bytes
+from .._training.wrappers import unwrapped
+
+
+class _Part(NamedTuple):
+    """What one rank has under a key."""
+
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None  # None for a value that is not a tensor.
+    # As in `Share`.
+    experts: tuple[int, ...] = ()
+    full_shape: tuple[int, ...] | None = None
+    rows: int = 1
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The unsharded model's state dict, as CPU copies, on rank 0. Other ranks get an empty one.
+
+    Every rank calls this.
+    """
+    return dict(WholeState(model))
+
+
+def local_state(model: nn.Module) -> dict[str, Any]:
+    """This rank's own parameters and buffers, under keys that no wrapper has changed."""
+    state = unwrapped(model).state_dict(keep_vars=True)
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+class WholeState:
+    """Yields one whole tensor at a time on rank 0. Every rank must make it and exhaust it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parallel = ParallelModel.of(model)
+        self.layout: Layout = parallel.layout
+        self.local = local_state(model)
+        self.layout.channel.meet(Header("gathering the state"))
+
+        # In each stage, the first expert group speaks for the experts, and its first rank for
+        # the rest. A weight that stages share comes from the first of them.
+        me, grid = dist.get_rank(), self.layout.grid
+        groups = [next(g for g in grid.experts if g[0] == stage[0]) for stage in grid.stages]
+        offer = None
+        if any(me in group for group in groups):
+            shares, leads = parallel.shares(), self.layout.channel.rank == 0
+            offer = {
+                key: _part(value, shares.get(id(value))) if leads or id(value) in shares else None
+                for key, value in self.local.items()
+            }
+        offers = self.layout.from_everyone(offer)
+        self._holders: dict[str, dict[int, _Part]] = {}
+        self._own_stage: set[str] = set()
+        for stage, group in zip(grid.stages, groups, strict=True):
+            for key in _merged([list(offers[rank]) for rank in group]):
+                if key not in self._holders:
+                    self._holders[key] = {r: offers[r][key] for r in group if offers[r].get(key)}
+                    if me in stage:
+                        self._own_stage.add(key)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        parts = {key: next(iter(holders.values())) for key, holders in self._holders.items()}
+        return {key: part.full_shape or part.shape for key, part in parts.items()}
+
+    @torch.no_grad()
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        me = dist.get_rank()
+        for key, holders in self._holders.items():
+            value: Any = self.local.get(key) if key in self._own_stage else None
+            if isinstance(value, DTensor):
+                value = value.full_tensor()
+            if me == 0:
+                yield key, self._assemble(value, holders)
+            elif me in holders and not isinstance(value, Tensor):
+                dist.send_object_list([value], 0, group=self.layout.world)
+            elif me in holders and isinstance(value, Tensor) and value.numel():
+                dist.send(as_bytes(value.detach().cpu().contiguous()), 0, group=self.layout.world)
+
+    def _assemble(self, own: Any, holders: dict[int, _Part]) -> Any:
+        whole = None
+        for rank, part in holders.items():
+            value = _copied(own) if rank == 0 else self._receive(rank, part)
+            if part.full_shape is None:
+                return value
+            if whole is None:
+                whole = value.new_empty(part.full_shape)
+            by_expert = whole.unflatten(0, (-1, part.rows))
+            for at, expert in enumerate(part.experts):
+                by_expert[expert] = value[at * part.rows : (at + 1) * part.rows]
+        return whole
+
+    def _receive(self, rank: int, part: _Part) -> Any:
+        if part.dtype is None:
+            box = [None]
+            dist.recv_object_list(box, rank, group=self.layout.world)
+            return box[0]
+        value = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+        if value.numel():
+            dist.recv(as_bytes(value), rank, group=self.layout.world)
+        return value
+
+
+def _part(value: Any, share: Any) -> _Part:
+    if not isinstance(value, Tensor):
+        return _Part()
+    sliced = (share.experts, share.full_shape, share.rows) if share else ()
+    return _Part(tuple(value.shape), value.dtype, *sliced)
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _merged(orders: list[list[str]]) -> list[str]:
+    """All ranks' keys, each rank's own experts following the common key that precedes them."""
+    common = set(orders[0]).intersection(*orders)
+    following: dict[str | None, list[str]] = {}
+    for order in orders:
+        last = None
+        for key in order:
+            if key in common:
+                last = key
+            else:
+                following.setdefault(last, []).append(key)
+    merged = following.get(None, [])
+    for key in orders[0]:
+        if key in common:
+            merged += [key, *following.get(key, [])]
+    return list(dict.fromkeys(merged))

@@ -1,0 +1,166 @@
+"""A model's and its optimizers' state for torch.distributed.checkpoint, whatever the placement."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._errors import refusal
+from .._parallel_model import ParallelModel
+from .._sharding.weights import Share
+from .._training.wrappers import unwrapped
+from .state import local_state
+
+FORMAT = 1
+_NOT_SETTINGS = ("params", "param_names")
+
+
+class _State(dict[str, Any]):
+    """Remembers the optimizer state made for it, so that loading need not allocate it twice."""
+
+    blanks: dict[str, dict[str, Any]]
+
+
+class TrainingState:
+    """What `dcp.save`, `dcp.async_save` and `dcp.load` take in place of a parallel model.
+
+    Each expert has keys of its own, so a run can resume at another EP size or under another plan.
+    """
+
+    def __init__(self, model: nn.Module, *optimizers: Optimizer) -> None:
+        self._model = unwrapped(model)
+        self._optimizers = optimizers
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its tensors are the live ones or views of them, so loading fills them in place."""
+        shares = ParallelModel.of(self._model).shares()
+        state = _State(format=FORMAT)
+        state.blanks = {}
+        for key, value in local_state(self._model).items():
+            state.update(_entries(f"model.{key}", value, shares.get(id(value))))
+        for number, optimizer in enumerate(self._optimizers):
+            state[f"optimizer{number}.settings"] = tuple(
+                {name: value for name, value in group.items() if name not in _NOT_SETTINGS}
+                for group in optimizer.param_groups
+            )
+        for prefix, optimizer, group, parameter in self._optimized():
+            # An expert that has been idle so far has no state, but the loader needs the same keys.
+            values = optimizer.state.get(parameter)
+            state[f"{prefix}.started"] = bool(values)
+            if not values:
+                values = state.blanks[prefix] = _blank_state(optimizer, group, parameter)
+            for name, value in values.items():
+                share = _share_of(name, value, shares.get(id(parameter)))
+                state.update(_entries(f"{prefix}.{name}", value, share))
+        return state
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["format"] > FORMAT:
+            raise refusal(
+                "TrainingState",
+                f"it was saved by a newer epweave (format {state['format']}; this one reads "
+                f"{FORMAT})",
+                "Upgrade epweave",
+            )
+        shares = ParallelModel.of(self._model).shares()
+        extra = {}
+        for key, value in local_state(self._model).items():
+            loaded = _loaded(state, f"model.{key}", value, shares.get(id(value)))
+            if key.rpartition(".")[2] == "_extra_state":
+                extra[key] = loaded
+        if extra:
+            self._model.load_state_dict(extra, strict=False)
+
+        for number, optimizer in enumerate(self._optimizers):
+            settings = state[f"optimizer{number}.settings"]
+            if len(settings) != len(optimizer.param_groups):
+                raise refusal(
+                    "TrainingState",
+                    f"the saved optimizer has {len(settings)} parameter groups and this one has "
+                    f"{len(optimizer.param_groups)}",
+                    "Build the optimizer as it was built before",
+                )
+            for group, saved in zip(optimizer.param_groups, settings, strict=True):
+                group.update(saved)
+        for prefix, optimizer, group, parameter in self._optimized():
+            values = optimizer.state.pop(parameter, None) or getattr(state, "blanks", {}).get(
+                prefix
+            )
+            if state[f"{prefix}.started"]:
+                share = shares.get(id(parameter))
+                optimizer.state[parameter] = {
+                    name: _loaded(state, f"{prefix}.{name}", value, _share_of(name, value, share))
+                    for name, value in (values or _blank_state(optimizer, group, parameter)).items()
+                }
+
+    def _optimized(self) -> Iterator[tuple[str, Optimizer, dict[str, Any], Tensor]]:
+        """Leaves out what an optimizer made before `parallelize` has of other ranks' experts."""
+        keys = {id(value): key for key, value in reversed(local_state(self._model).items())}
+        for number, optimizer in enumerate(self._optimizers):
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    started = bool(optimizer.state.get(parameter))
+                    if id(parameter) in keys and (started or parameter.requires_grad):
+                        prefix = f"optimizer{number}.{keys[id(parameter)]}"
+                        yield prefix, optimizer, group, parameter
+                    elif started:
+                        raise refusal(
+                            "TrainingState",
+                            "an optimizer trains a parameter that is not in the model",
+                            "Pass a module that holds everything which is trained",
+                        )
+
+
+def _entries(key: str, value: Any, share: Share | None) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Tensor):
+        yield key, (value,)  # Or the checkpoint would flatten a dict or a list into more keys.
+    elif share is None or share.full_shape is None:
+        yield key, value.detach()
+    else:
+        for at, expert in enumerate(share.experts):
+            yield f"{key}[{expert}]", value.detach()[at * share.rows : (at + 1) * share.rows]
+
+
+def _loaded(state: dict[str, Any], key: str, value: Any, share: Share | None) -> Any:
+    if not isinstance(value, Tensor):
+        return state[key][0]
+    for name, view in _entries(key, value, share):
+        view.copy_(state[name])
+    return value
+
+
+def _share_of(name: str, value: Any, share: Share | None) -> Share | None:
+    """How a value of an optimizer's state is sliced, given how its parameter is."""
+    if share is None or share.full_shape is None or not getattr(value, "ndim", 0):
+        return None
+    if value.shape != share.tensor.shape:
+        raise refusal(
+            "TrainingState",
+            f"the optimizer's `{name}` for `{share.name}` cannot be divided by expert",
+            "Use an optimizer that treats each element alone, such as AdamW or SGD",
+        )
+    return share
+
+
+def _blank_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """State of the right keys and shapes, from one step of a copy on a stand-in."""
+    stand_in = torch.zeros_like(parameter).requires_grad_()
+    stand_in.grad = torch.zeros_like(parameter)
+    trial = copy.copy(optimizer)
+    vars(trial).update(
+        {name: value for name, value in vars(optimizer).items() if name != "step"},
+        state=defaultdict(dict),
+        param_groups=[group | {"params": [stand_in]}],
+        _optimizer_step_pre_hooks=OrderedDict(),
+        _optimizer_step_post_hooks=OrderedDict(),
+    )
+    trial.step()
+    state: dict[str, Any] = trial.state[stand_in]
+    return state

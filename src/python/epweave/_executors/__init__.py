@@ -1,0 +1,1 @@
+"""Moves an exchange's parcels between ranks, differentiably."""

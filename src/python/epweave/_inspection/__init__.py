@@ -1,0 +1,1 @@
+"""`record` and `verify`: the commands that build a user's model to learn about it."""

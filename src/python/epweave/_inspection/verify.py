@@ -1,0 +1,126 @@
+"""`python -m epweave verify`: proves on this machine that a rewrite computes what it should."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import multiprocessing
+import pickle
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from .._errors import ExpertParallelError, refusal
+from .model_source import ModelSource, add_model_argument
+from .verify_processes import Comparison, Job, Reference, run_original, run_rank
+
+_CHECKS = ("toggle off", "outputs", "gradients", "idle rank")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("--ranks", type=int, default=2, metavar="N", help="default: 2")
+    parser.add_argument("--records", metavar="FILE", help="rewrite as `rewrite --records` would")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-4,
+        help="the error allowed, relative to a tensor's largest element (default: 1e-4)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.ranks < 2:
+        raise refusal("--ranks", "one rank exchanges nothing", "Ask for two or more")
+    source = ModelSource(arguments.model)
+    if source.folder is not None:  # Once here, and not in every process. It holds no model.
+        importlib.import_module("transformers.modeling_utils")
+    options = ["--records", arguments.records] if arguments.records else []
+    with tempfile.TemporaryDirectory(prefix="epweave-verify-") as folder:
+        job = Job(source, options, arguments.ranks, arguments.tolerance, folder)
+        (reference,) = _in_processes([(run_original, job)])
+        _check_blocks(source, reference)
+        by_rank = _in_processes([(run_rank, job, rank, reference) for rank in range(job.ranks)])
+    return _report(reference, by_rank)
+
+
+def _check_blocks(source: ModelSource, reference: Reference) -> None:
+    for block in reference.blocks:
+        for finding in block["findings"]:
+            if block["state"] == "refused":
+                where = f"{block['path']}:{finding['line']}: {finding['code']} {block['class']}"
+                raise refusal(where, finding["cause"], finding["remedy"].capitalize())
+    if not any(block["regions"] for block in reference.blocks):
+        raise refusal(
+            source.spec, "it has no block that epweave can split", "Run `epweave explain` on it"
+        )
+
+
+def _report(reference: Reference, by_rank: Sequence[Sequence[Comparison]]) -> int:
+    for block in reference.blocks:
+        state = "rewritten in memory" if block["state"] == "new" else block["state"]
+        print(f"{block['class']} in {block['path']}: {state}")
+    print(f"\n{'check':<12}{'mode':<7}{'tensors':>8}{'error':>10}  result")
+    failures = []
+    rows = sorted(zip(*by_rank, strict=True), key=lambda row: _CHECKS.index(row[0].check))
+    for row in rows:
+        found = [
+            f"{each.mismatch} on rank {rank}" for rank, each in enumerate(row) if each.mismatch
+        ]
+        failures += [f"{row[0].check} ({row[0].mode}): {text}" for text in found]
+        tensors, error = sum(each.tensors for each in row), max(each.error for each in row)
+        verdict = "DIFFERS" if found else "same"
+        print(f"{row[0].check:<12}{row[0].mode:<7}{tensors:>8}{error:>10.1e}  {verdict}")
+    for mode, reason in reference.skipped.items():
+        print(f"\n{mode} mode was not checked: {reason}")
+    outdated = [b for b in reference.blocks if b["state"] in ("stale", "edited", "obsolete")]
+    failures += [f"{b['class']} is {b['state']}; run `epweave rewrite`" for b in outdated]
+    if failures:
+        print(f"\nmismatch: {failures[0]}")
+        return 1
+    print(f"\nOn {len(by_rank)} ranks it computes what the original does in one process.")
+    return 0
+
+
+def _in_processes(calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Each side imports the model's files in its own form, so each needs a process of its own."""
+    context = multiprocessing.get_context("fork")
+    sys.stdout.flush()
+    pipes, processes, results = [], [], {}
+    try:
+        for function, *arguments in calls:
+            ours, theirs = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_answer, args=(theirs, function, arguments)))
+            processes[-1].start()
+            theirs.close()
+            pipes.append(ours)
+        while waiting := [pipe for at, pipe in enumerate(pipes) if at not in results]:
+            at = pipes.index(wait(waiting)[0])  # type: ignore[arg-type]
+            try:
+                succeeded, results[at] = pickle.loads(pipes[at].recv_bytes())
+            except EOFError:
+                succeeded, results[at] = False, f"process {at} died, perhaps for lack of memory"
+            if not succeeded:
+                raise ExpertParallelError(results[at])
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [results[at] for at in range(len(calls))]
+
+
+def _answer(pipe: Connection, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    torch.set_num_threads(1)  # Sums then round alike in every process.
+    try:
+        answer = True, function(*arguments)
+    except ExpertParallelError as error:
+        answer = False, str(error)
+    except Exception:
+        answer = False, traceback.format_exc()
+    pipe.send_bytes(pickle.dumps(answer))
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]  # Peers may still read.

@@ -1,0 +1,172 @@
+"""The process groups that a parallel model uses."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .._errors import ExpertParallelError, refusal
+from .channel import Channel
+from .mesh import Grid, axis_sizes, grid_of, neighbours
+
+
+@dataclass(frozen=True)
+class Layout:
+    channel: Channel  # The ranks that together hold one copy of every expert.
+    replicas: dist.ProcessGroup | None  # The ranks that hold the same experts as this one.
+    data: dist.ProcessGroup  # This pipeline stage: the ranks that have the same dense layers.
+    tensor: Channel | None  # The tensor-parallel ranks, which share one batch.
+    batch: dist.ProcessGroup  # One rank of the stage for each batch. Their losses are averaged.
+    world: dist.ProcessGroup  # On the CPU.
+    grid: Grid
+    sequence_parallel: bool = False
+    given_mesh: DeviceMesh | None = field(default=None, compare=False)
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """The user's or the plan's, or else the expert group as one axis named "ep"."""
+        if self.given_mesh is not None:
+            return self.given_mesh
+        return DeviceMesh.from_group(self.channel.group, _device_type(), mesh_dim_names=("ep",))
+
+    @property
+    def pipelined(self) -> bool:
+        return len(self.grid.stages) > 1
+
+    def from_everyone(self, value: Any) -> list[Any]:
+        """Each rank's value. Collective over the world."""
+        values = [None] * self.world.size()
+        dist.all_gather_object(values, value, group=self.world)
+        return values
+
+    @contextlib.contextmanager
+    def failing_together(self, where: str) -> Iterator[None]:
+        """For work that does not communicate: an error on any rank is raised on all."""
+        try:
+            yield
+        except Exception as error:
+            ours = isinstance(error, ExpertParallelError)
+            self.from_everyone(str(error) if ours else f"{where}: {type(error).__name__}: {error}")
+            raise
+        for rank, text in enumerate(self.from_everyone(None)):
+            if text is not None:
+                raise ExpertParallelError(f"{text} (raised on rank {rank})")
+
+
+# Groups cost sockets and threads, so models share them for as long as the world lasts.
+_shared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def world_size() -> int:
+    if not dist.is_initialized():
+        raise refusal(
+            "parallelize",
+            "torch.distributed is not initialised",
+            "Start the script with torchrun and call torch.distributed.init_process_group() first",
+        )
+    return dist.get_world_size()
+
+
+def world_layout(
+    ep_size: int | None,
+    timeout: timedelta | None,
+    mesh: DeviceMesh | None = None,
+    sequence_parallel: bool = False,
+) -> Layout:
+    """Cuts each pipeline stage into expert groups of `ep_size` ranks. Collective."""
+    world = world_size()
+    sizes = {"dp": world} if mesh is None else axis_sizes(mesh)
+    grid = grid_of(neighbours(sizes) if mesh is None else mesh.mesh, sizes, ep_size, world)
+    if sequence_parallel and sizes.get("tp", 1) == 1:
+        raise refusal(
+            "parallelize",
+            "sequence parallelism is on, and there is no tensor parallelism",
+            "Pass a mesh with a `tp` axis of two ranks or more, or turn it off",
+        )
+    known = _shared.setdefault(dist.group.WORLD, {})
+    if (grid, timeout) not in known:
+        known[grid, timeout] = _open(grid, timeout)
+    return replace(known[grid, timeout], sequence_parallel=sequence_parallel, given_mesh=mesh)
+
+
+def mesh_of(sizes: dict[str, int]) -> DeviceMesh:
+    """A mesh over the world, with the last axis fastest. Collective."""
+    known: dict[Any, DeviceMesh] = _shared.setdefault(dist.group.WORLD, {})
+    key = tuple(sizes.items())
+    if key not in known:
+        known[key] = init_device_mesh(
+            _device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+        )
+    return known[key]
+
+
+def _open(grid: Grid, timeout: timedelta | None) -> Layout:
+    data = own_group(grid.stages, timeout)
+    shares_batches = len(grid.tensor[0]) > 1
+    is_world = len(grid.stages) == 1 and dist.get_backend(data) == "gloo"
+    return Layout(
+        channel=open_channel(grid.experts, timeout),
+        replicas=own_group(grid.replicas, timeout) if len(grid.replicas[0]) > 1 else None,
+        data=data,
+        tensor=open_channel(grid.tensor, timeout) if shares_batches else None,
+        batch=own_group(grid.batch, timeout) if shares_batches else data,
+        world=data if is_world else own_group([range(world_size())], timeout, "gloo"),
+        grid=grid,
+    )
+
+
+def _device_type() -> str:
+    accelerator = None if dist.get_backend() == "gloo" else torch.accelerator.current_accelerator()
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def open_channel(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> Channel:
+    """Opens this rank's channel. Every rank of the world must list all the expert groups.
+
+    The groups are new ones: DDP and FSDP2 issue collectives from gradient hooks, in an order
+    that differs between ranks relative to ours.
+    """
+    rows = own_group(groups, timeout)
+    on_gloo = dist.get_backend(rows) == "gloo"
+    return Channel(rows, rows if on_gloo else own_group(groups, timeout, "gloo"))
+
+
+def own_group(
+    groups: Sequence[Sequence[int]], timeout: timedelta | None, backend: str | None = None
+) -> dist.ProcessGroup:
+    _pause_at_exit()
+    group: dist.ProcessGroup
+    group, _ = dist.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call, unused-ignore]
+        [list(ranks) for ranks in groups], timeout=timeout or _world_timeout(), backend=backend
+    )
+    return group
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """A gloo worker needs the GIL to let go of a finished collective's tensors, and aborts the
+    process if Python is shutting down by then. A model keeps its groups and their workers alive
+    past `destroy_process_group`, and nothing tells when they are idle, so they get a moment.
+    """
+    atexit.register(time.sleep, 0.1)
+
+
+def _world_timeout() -> timedelta | None:
+    """What the user gave `init_process_group`, which new groups do not inherit."""
+    world: Any = dist.group.WORLD
+    try:
+        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+    return timeout

@@ -1,0 +1,1 @@
+"""Gradients across ranks, with or without DDP and FSDP2."""

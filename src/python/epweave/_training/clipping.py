@@ -1,0 +1,66 @@
+"""Clips gradients by the norm that one process would find."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .._errors import refusal
+from .._parallel_model import ParallelModel, expert_parameters
+from .._ranks.replicas import carrier
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scales gradients in place so that the whole model's norm is at most `max_norm`.
+
+    Every rank calls this, after `reduce_gradients`, and gets the same norm from before clipping.
+    """
+    norm_type = float(norm_type)
+    if not norm_type > 0:
+        raise refusal("clip_grad_norm_", f"norm_type is {norm_type}", "Use a positive one, or inf")
+    layout = ParallelModel.of(model).layout
+    experts = expert_parameters(model)
+    stage = layout.data.size()
+
+    # Gradients by the number of ranks that hold a copy, and by what foreach kernels need alike.
+    alike: dict[tuple[int, torch.device, torch.dtype], list[Tensor]] = {}
+    for parameter in model.parameters():
+        gradient, shards = parameter.grad, layout.channel.size if parameter in experts else 1
+        if isinstance(gradient, DTensor):
+            axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+            shards = math.prod(size for size, placement in axes if not placement.is_replicate())
+            gradient = gradient.to_local()
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        if gradient is not None and gradient.numel():
+            key = stage // shards, gradient.device, gradient.dtype
+            alike.setdefault(key, []).append(gradient)
+
+    some = next(model.parameters(), torch.empty(0))
+    device = carrier(layout.data, some.device)
+    parts = [torch.zeros(1, dtype=torch.float64, device=device)]
+    for (copies, _, dtype), gradients in alike.items():
+        wide = torch.promote_types(dtype, torch.float32)
+        norms = torch.stack(torch._foreach_norm(gradients, norm_type, dtype=wide)).to(parts[0])
+        parts.append(norms if norm_type == math.inf else norms**norm_type / copies)
+    combine = torch.amax if norm_type == math.inf else torch.sum
+    own = combine(torch.cat(parts), 0, keepdim=True)
+
+    # Gathered and not reduced, because a collective's maximum may drop a NaN.
+    group = layout.world if layout.pipelined else layout.data
+    own = own.cpu() if layout.pipelined else own
+    everyone = [torch.empty_like(own) for _ in range(group.size())]
+    dist.all_gather(everyone, own, group=group)
+    total = combine(torch.cat(everyone), 0)
+    norm = (total if norm_type == math.inf else total ** (1 / norm_type)).float()
+
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for (_, where, _), gradients in alike.items():
+        torch._foreach_mul_(gradients, scale.to(where))
+    return norm.to(device)
