@@ -169,12 +169,16 @@ void Matcher::add_candidate(Candidate candidate, const ClassInfo& info, const Cl
       fact(set.name.empty() ? "bases" : "constructor", set.name, info, context);
   set.stacked = candidate.kind != RegionKind::kLoop;
   set.keyed = made_by.find("ModuleDict") != std::string::npos;
-  candidate.constructed = set.keyed || made_by.find("ModuleList") != std::string::npos;
+  const auto holds_block = [&] {
+    return std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
+      return inner != info.definition && is_block(*inner);
+    });
+  };
+  candidate.constructed =
+      set.keyed || made_by.find("ModuleList") != std::string::npos ||
+      (!set.stacked && made_by.find("Experts(") != std::string::npos && !holds_block());
   // Where the called module has regions of its own, the toggle goes on its class.
-  const bool delegates =
-      set.stacked && std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
-        return inner != info.definition && is_block(*inner);
-      });
+  const bool delegates = set.stacked && holds_block();
   // A class that serves as another's experts is sharded from outside, however it holds its weights.
   const bool is_held = !candidate.kind && made_by.find("Parameter") != std::string::npos &&
                        index_.masked().find(concat("experts = ", info.definition->name, '(')) !=

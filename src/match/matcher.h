@@ -18,7 +18,7 @@ struct Candidate {
   std::optional<RegionKind> kind;  // None if the rule refuses it.
   std::string refusal;
 
-  bool constructed = false;  // The file shows it to be a container of modules.
+  bool constructed = false;  // The file shows it to be a module of experts.
 };
 
 // Attributes that hold experts, whatever they are called.

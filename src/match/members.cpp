@@ -158,6 +158,10 @@ class UseFinder {
       return is_one_of(parent.shape, {"$is$", "$is not$", "$in$", "$not in$"});
     if (value.field == "condition" || parent.is("not_operator")) return held.kind == Holds::kSet;
     if (value.field == "object") return is_harmless_attribute(parent, held);
+    if (const Node* call = call_taking(value);
+        call != nullptr && held.kind == Holds::kSet && call->get("function").text == "isinstance") {
+      return true;
+    }
     if (set_.stacked) return false;
     if (held.kind == Holds::kExpert && !parent.is({"assignment", "list_comprehension"}))
       return false;

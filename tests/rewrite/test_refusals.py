@@ -30,6 +30,11 @@ def test_a_refusal_does_not_stop_the_other_blocks(project, blocks):
     assert project.states() == ["current", "refused"]
 
 
+def test_asking_for_the_type_of_the_experts_is_safe(project):
+    project.rewrite(in_forward(["if isinstance(self.experts, Fused):", "    x = x.half()"]))
+    assert project.states() == ["current"]
+
+
 def test_other_code_is_passed_over_in_silence(project, repository):
     project.write((repository / "fixtures/not_moe.py").read_text())
     assert project.ok("rewrite", "--strict", "--check", "--quiet").stderr == b""
