@@ -180,7 +180,7 @@ def _stock(source, kind, folder):
     model = epweave.parallelize(simple(source, kind))
     optimizer = torch.optim.AdamW(model.parameters())
     both = get_state_dict(model, optimizer, options=StateDictOptions(cpu_offload=True))
-    for state in (model.state_dict(), dict(enumerate(both))):
+    for state in (model.state_dict(), dict(enumerate(both)), both[1], optimizer.state_dict()):
         for save in (dcp.save, lambda *a, **k: dcp.async_save(*a, **k).result()):
             with pytest.raises(BaseException, match=r"epweave\.TrainingState"):
                 save(state, checkpoint_id=folder)
@@ -190,6 +190,18 @@ def _stock(source, kind, folder):
     own = torch.load(io.BytesIO(file.getvalue()))
     assert {type(value) for value in own.values()} == {torch.Tensor}
     model.load_state_dict(model.state_dict())
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    own = torch.load(io.BytesIO(file.getvalue()))["state"].values()
+    assert {type(value) for state in own for value in state.values()} == {torch.Tensor}
+
+    other = torch.optim.AdamW(model.parameters(), fused=True)
+    other.load_state_dict(optimizer.state_dict())
+    state = {"state": epweave.TrainingState(model, other)}
+    dcp.save(state, checkpoint_id=folder / "right")
+    dcp.load(state, checkpoint_id=folder / "right")
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.compile(other.step, backend="eager")()
 
 
 @each_kind

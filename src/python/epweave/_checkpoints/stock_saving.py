@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .._errors import refusal
 from .._parallel_model import ParallelModel, is_parallel
 from .._sharding.weights import named_tensors
 from .pretrained import is_model
 
+_holders: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_guarded_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
 
 def guard_saving(model: nn.Module, holders: Iterable[nn.Module]) -> None:
     """`holders` are the modules whose state is this rank's alone."""
     for holder in holders:
         holder._register_state_dict_hook(_mark_local)
+        _holders.add(holder)
+        _watch_for_optimizers()
     for module in model.modules():
         guard_save_pretrained(module, module)
 
@@ -66,6 +73,36 @@ def _mark_local(module: nn.Module, state: dict[str, Any], prefix: str, _metadata
             state[prefix + name] = value.as_subclass(LocalExperts)
 
 
+@functools.cache
+def _watch_for_optimizers() -> None:
+    # Only a step tells of an optimizer, and before its first there is no state to save.
+    register_optimizer_step_post_hook(_guard_optimizer)
+
+
+def _guard_optimizer(optimizer: Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_compiling() and optimizer not in _guarded_optimizers:
+        _guarded_optimizers.add(optimizer)
+        optimizer.register_state_dict_post_hook(_mark_local_state)
+
+
+def _mark_local_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    local = {id(parameter) for holder in _holders for parameter in holder.parameters()}
+    for group, numbered in zip(optimizer.param_groups, state["param_groups"], strict=False):
+        for parameter, number in zip(group["params"], numbered["params"], strict=False):
+            if id(parameter) in local and number in state["state"]:
+                state["state"][number] = {
+                    name: value.as_subclass(LocalExperts)
+                    if type(value) is Tensor and value.dim()
+                    else value
+                    for name, value in state["state"][number].items()
+                }
+
+
+def unmarked(value: Any) -> Any:
+    """An optimizer that loads a `state_dict()` keeps its tensors, mark and all."""
+    return value.as_subclass(Tensor) if isinstance(value, LocalExperts) else value
+
+
 def _keeping_the_mark(method: Callable[..., Tensor]) -> Any:
     def copy(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return method(self, *args, **kwargs).as_subclass(LocalExperts)
@@ -95,7 +132,7 @@ class LocalExperts(Tensor):
     def _refuse(self, *_: Any) -> NoReturn:
         raise refusal(
             "torch.distributed.checkpoint",
-            "the state dict of a parallel model has only this rank's experts",
+            "the state dict of a parallel model or its optimizer has only this rank's experts",
             'Pass {"state": epweave.TrainingState(model, optimizer)} to dcp.save and dcp.load',
         )
 

@@ -16,6 +16,7 @@ from .._parallel_model import ParallelModel
 from .._sharding.weights import Share
 from .._training.wrappers import unwrapped
 from .state import local_state
+from .stock_saving import unmarked
 
 FORMAT = 1
 _NOT_SETTINGS = ("params", "param_names")
@@ -57,7 +58,7 @@ class TrainingState:
                 values = state.blanks[prefix] = _blank_state(optimizer, group, parameter)
             for name, value in values.items():
                 share = _share_of(name, value, shares.get(id(parameter)))
-                state.update(_entries(f"{prefix}.{name}", value, share))
+                state.update(_entries(f"{prefix}.{name}", unmarked(value), share))
         return state
 
     @torch.no_grad()
@@ -160,6 +161,7 @@ def _blank_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor)
         param_groups=[group | {"params": [stand_in]}],
         _optimizer_step_pre_hooks=OrderedDict(),
         _optimizer_step_post_hooks=OrderedDict(),
+        _optimizer_state_dict_post_hooks=OrderedDict(),
     )
     trial.step()
     state: dict[str, Any] = trial.state[stand_in]
