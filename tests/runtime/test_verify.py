@@ -46,6 +46,21 @@ def test_a_wrong_rewrite_fails_and_names_the_tensor(python_m, run_epweave, block
     assert "mismatch: gradients (eval): gate.weight.grad is None" in result.stdout
 
 
+INJECTED_GRADIENT = """
+
+def build():
+    block = Block()
+    block.gate.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] + 1,))
+    return block
+"""
+
+
+def test_a_gradient_that_the_model_injects_is_no_mismatch(python_m, block):
+    block.write_text(block.read_text() + INJECTED_GRADIENT)
+    result = python_m("verify", "model:build")
+    assert (result.returncode, table(result.stdout)) == (0, ALL_SAME), result.stdout
+
+
 def test_a_refused_block_is_an_error_with_its_reason(python_m, block):
     block.write_text(block.read_text().replace("expert(x[rows])", "expert(out[rows])"))
     result = python_m("verify", "model:Block")

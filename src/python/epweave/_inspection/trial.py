@@ -71,11 +71,11 @@ def forward(model: nn.Module, batch: Any, seed: int) -> Tensors:
     }
 
 
-def backward(outputs: Tensors, scale: float = 1.0) -> None:
+def backward(outputs: Tensors) -> None:
     """Weighs every element differently, so that rows in the wrong order change the gradients."""
     values = [value.flatten() for value in outputs.values() if value is not None]
     loss = sum(
         ((value * torch.arange(len(value)).cos()).sum() for value in values), torch.zeros(())
     )
     if loss.requires_grad:
-        (loss * scale).backward()
+        loss.backward()

@@ -69,14 +69,18 @@ def run_original(job: Job) -> Reference:
             for rank, batch in enumerate(batches):
                 _restore_buffers(model, state)
                 outputs.append(trial.forward(model, batch, rank))
-                trial.backward(outputs[-1], 1 / job.ranks)
+                trial.backward(outputs[-1])
         except Exception as error:
             if mode == "eval":
                 raise
             reference.skipped[mode] = f"the original fails with {type(error).__name__}"
             continue
         reference.outputs[mode] = [_detached(each) for each in outputs]
-        reference.gradients[mode] = {name: p.grad for name, p in model.named_parameters()}
+        # Not by scaling the loss: an aux loss may inject a gradient that no scale reaches.
+        reference.gradients[mode] = {
+            name: None if p.grad is None else p.grad / job.ranks
+            for name, p in model.named_parameters()
+        }
     return reference
 
 
