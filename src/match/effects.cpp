@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "syntax/nodes.h"
+#include "text/strings.h"
 
 namespace epweave {
 namespace {
@@ -21,6 +22,19 @@ bool is_own_state(const Object& object) {
 // A call whose result is dropped must be there for its effect.
 bool is_statement(const Node& call) {
   return with_parentheses(call).parent->is("expression_statement");
+}
+
+Objects globals_rebound_in(const Flow& flow) {
+  Objects objects;
+  for (const Node* statement : find_in_scope(flow.function().body(), {"global_statement"})) {
+    for (const Node* name : statement->children) {
+      const auto binds = [&](const Binding& binding) { return binding.target->text == name->text; };
+      if (std::ranges::none_of(flow.bindings(), binds)) continue;
+      objects.direct.insert(
+          {.kind = Object::Kind::kExternal, .name = concat("global ", name->text)});
+    }
+  }
+  return objects;
 }
 
 bool meet(const std::set<Object>& left, const std::set<Object>& right, const Aliases& aliases) {
@@ -127,6 +141,9 @@ void Effects::call(const Node& node, Accesses& out) const {
       break;
     case Callee::Kind::kUnknown:
       call_unknown(node, callee, out);
+      if (context_.vocabulary.harmless.has(callee.name)) break;
+      out.push_back({is_statement(node) ? AccessKind::kWriteState : AccessKind::kRead, &node,
+                     hidden_state()});
       break;
   }
 }
@@ -176,15 +193,19 @@ void Effects::call_unknown(const Node& node, const Callee& callee, Accesses& out
 
 void Effects::call_defined(const Node& node, const Callee& callee, Accesses& out) const {
   const Node& body = callee.function->body();
-  const bool rebinds_globals = !find_in_scope(body, {"global_statement", "yield"}).empty();
-  if (depth_ == kDeepestCall || rebinds_globals) {
-    call_unknown(node, {Callee::Kind::kUnknown, callee.name, dotted_root(*node.children.front())},
-                 out);
-    return;
-  }
   FunctionInfo function = *callee.function;
   if (callee.object == nullptr) function.receiver = {};
   const Flow flow(function);
+  Objects rebound = globals_rebound_in(flow);
+  if (depth_ == kDeepestCall || !rebound.direct.empty() ||
+      !find_in_scope(body, {"yield"}).empty()) {
+    call_unknown(node, {Callee::Kind::kUnknown, callee.name, dotted_root(*node.children.front())},
+                 out);
+    const bool writes = !rebound.direct.empty() || is_statement(node);
+    rebound.add(hidden_state());
+    out.push_back({writes ? AccessKind::kWriteState : AccessKind::kRead, &node, rebound});
+    return;
+  }
   const Aliases aliases(flow, context_, nullptr, nullptr);
   bool writes_arguments = false;
   for (const Access& access : Effects(flow, context_, aliases, depth_ + 1).of(body, {}, nullptr)) {
@@ -204,6 +225,11 @@ void Effects::call_defined(const Node& node, const Callee& callee, Accesses& out
 
 Objects library_settings() {
   return {.direct = {{.kind = Object::Kind::kExternal, .name = "global settings of torch"}},
+          .through = {}};
+}
+
+Objects hidden_state() {
+  return {.direct = {{.kind = Object::Kind::kExternal, .name = "global state of unseen code"}},
           .through = {}};
 }
 

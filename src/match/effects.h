@@ -55,6 +55,9 @@ class Effects {
 
 // Grad mode, autocast and the like, which every expert reads.
 Objects library_settings();
+// What unseen code keeps for itself. Any call of it may read this, and one made for its effect
+// alone may change it.
+Objects hidden_state();
 
 enum class Overlap : std::uint8_t { kNone, kUnknown, kLikely };
 

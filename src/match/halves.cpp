@@ -59,6 +59,8 @@ MemoryCheck::MemoryCheck(const Halves& halves, const Flow& flow, const ClassCont
   // The experts now run between the halves, so neither may change how they run.
   for (auto* half : {&first_, &second_})
     half->push_back({Access::Kind::kRead, &halves.call->get("function"), library_settings()});
+  // Nor may the first leave them a note, such as which expert is about to run.
+  second_.push_back({Access::Kind::kRead, &halves.call->get("function"), hidden_state()});
 
   for (const auto* half : {&first_, &second_}) {
     for (const Access& access : *half) {

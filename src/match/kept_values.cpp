@@ -29,6 +29,11 @@ class Carrier {
     }
     for (const Hazard& hazard : hazards) {
       const auto value = std::ranges::find(kept, hazard.other->text, &KeptValue::name);
+      if (hazard.write->is("call")) {
+        cannot_carry(*hazard.write,
+                     concat("may change, for a later expert, what ", quoted(*hazard.other),
+                            " still needs for an earlier one"));
+      }
       if (!hazard.counter || value == kept.end()) {
         cannot_carry(*hazard.write,
                      concat("is changed in place for a later expert while ", quoted(*hazard.other),

@@ -20,22 +20,24 @@ const FunctionInfo* method_holding(const ClassInfo& info, const Node& node) {
   return found == info.methods.end() ? nullptr : &*found;
 }
 
-bool may_assign(std::string_view masked_line) {
+bool may_assign_attribute(std::string_view masked_line) {
   int depth = 0;
+  bool after_dot = false;
   for (const char byte : masked_line) {
     if (byte == '(' || byte == '[' || byte == '{') ++depth;
     if (byte == ')' || byte == ']' || byte == '}') --depth;
-    if (byte == '=' && depth == 0) return true;
+    if (byte == '=' && depth == 0 && after_dot) return true;
+    after_dot = after_dot || byte == '.';
   }
   return false;
 }
 
-// All that a rule can learn of a base class: its own bases, and what it assigns.
+// All that a rule can learn of a base class: its own bases, and the attributes that it assigns.
 std::string bequest_of(const SourceIndex& index, const Definition& base) {
   std::string text;
   for (std::size_t i = base.header_line; i < base.end_line; ++i) {
     const std::string_view line = index.lines()[i].whole.of(index.masked());
-    if (i == base.header_line || may_assign(line)) text += line;
+    if (i == base.header_line || may_assign_attribute(line)) text += line;
   }
   return text;
 }

@@ -35,6 +35,12 @@ def test_asking_for_the_type_of_the_experts_is_safe(project):
     assert project.states() == ["current"]
 
 
+def test_generated_code_does_not_draw_attention_to_a_subclass(project):
+    parent = "class A:\n    def forward(self, x):\n        return [e(x) for e in self.experts]\n"
+    project.rewrite(parent + "class B(A):\n    never~parsed\n")
+    project.ok("rewrite", "--check")
+
+
 def test_other_code_is_passed_over_in_silence(project, repository):
     project.write((repository / "fixtures/not_moe.py").read_text())
     assert project.ok("rewrite", "--strict", "--check", "--quiet").stderr == b""
