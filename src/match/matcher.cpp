@@ -176,9 +176,13 @@ void Matcher::add_candidate(Candidate candidate, const ClassInfo& info, const Cl
       return inner != info.definition && is_block(*inner);
     });
   };
+  const auto is_module_of_experts = [&] {
+    return made_by.find("Experts(") != std::string::npos ||
+           fact("definition", set.name, info, context).find("Parameter(") != std::string::npos;
+  };
   candidate.constructed =
       set.keyed || made_by.find("ModuleList") != std::string::npos ||
-      (!set.stacked && made_by.find("Experts(") != std::string::npos && !holds_block());
+      (!set.stacked && !set.name.empty() && is_module_of_experts() && !holds_block());
   // Where the called module has regions of its own, the toggle goes on its class.
   const bool delegates = set.stacked && holds_block();
   // A class that serves as another's experts is sharded from outside, however it holds its weights.

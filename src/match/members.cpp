@@ -191,10 +191,11 @@ class UseFinder {
   }
 
   // `self.parameters()` would list only this rank's experts. Taking the first one is harmless.
-  [[nodiscard]] bool walks_block(const Node& node) const {
+  [[nodiscard]] bool walks_block(const Node& node) {
     if (!context_.vocabulary.walkers.has(own_attribute(node, flow_.function().receiver))) {
       return false;
     }
+    if (call_of(node) != nullptr && holding(*call_of(node))) return false;  // They are followed.
     const Node* user = call_of(node) == nullptr ? nullptr : call_taking(*call_of(node));
     return user == nullptr || called_name(*user) != "next";
   }

@@ -41,6 +41,11 @@ def test_generated_code_does_not_draw_attention_to_a_subclass(project):
     project.ok("rewrite", "--check")
 
 
+def test_a_container_may_loop_over_its_children(project):
+    body = "def forward(self, x):\n        return [expert(x) for expert in self.children()]\n"
+    project.rewrite(f"class MoE(nn.ModuleList):\n    {body}")
+
+
 def test_other_code_is_passed_over_in_silence(project, repository):
     project.write((repository / "fixtures/not_moe.py").read_text())
     assert project.ok("rewrite", "--strict", "--check", "--quiet").stderr == b""

@@ -58,6 +58,32 @@ def test_modules_that_slicing_would_change(two_ranks, case):
     two_ranks.run(_cannot_be_sliced, case)
 
 
+class Reader(stacked.Block):
+    """As a subclass in another file, which the rewriter does not see."""
+
+    def forward(self, x):
+        return super().forward(x) * self.read(self.experts.up)
+
+
+def _reading_a_slice():
+    model = Reader(stacked.Plain())
+    whole = model.experts.up.shape
+    epweave.parallelize(model)
+    for model.read in (torch.norm, lambda w: w.sum(), lambda w: w[0], lambda w: 2 * w):
+        with refused(r"Reader \(experts\): its block reads `up`"):
+            model(batch())
+        assert len(model.experts.up) == whole[0] // 2
+    model.read = lambda w: torch.ones((), dtype=w.dtype, device=w.device) * w.shape[0]
+    expected = stacked.Block.forward(model, batch()) * whole[0]
+    for run in (model, torch.compile(model, backend="eager")):
+        torch.testing.assert_close(run(batch()), expected)
+        assert type(model.experts.up) is nn.Parameter
+
+
+def test_a_block_cannot_take_its_slice_for_the_whole(two_ranks):
+    two_ranks.run(_reading_a_slice)
+
+
 def _none_entry(block):
     block.experts[0] = None
 

@@ -147,6 +147,9 @@ def _turn_on(
     own = list(filter(None, boundary.sets.values()))
     for expert_set in own:
         expert_set.blocks.append(block.module)
+        # A declared boundary's function is written for the slices.
+        if isinstance(expert_set, StackedSet) and declared is None and layout.channel.size > 1:
+            expert_set.weights.veil.cover(block.module)
     boundary.on_entry.append(partial(check_wrappers, block.label, own))
     if layout.sequence_parallel and layout.tensor is not None:
         size = layout.tensor.size

@@ -37,7 +37,8 @@ class Boundary:
     def call(self, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         expert_set = self._find(experts)
         if isinstance(expert_set, StackedSet):
-            return expert_set.call(args, kwargs)
+            with expert_set.weights.veil.lifted():
+                return expert_set.call(args, kwargs)
         return experts(*args, **kwargs)
 
     @torch.compiler.disable

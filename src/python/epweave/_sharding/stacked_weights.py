@@ -1,7 +1,7 @@
 """Shards experts that share stacked tensors, by slicing dimension 0.
 
 Which tensors are stacked, and which attributes count the experts, is a guess made from shapes
-and names. `_probe` tests the guess against the unsliced module before any row is sent.
+and names. The probe tests the guess against the unsliced module before any row is sent.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from .._errors import refusal
 from .._ranks.placement import Placement
+from .veil import Veil
 from .weights import Share, named_tensors
 
 _COUNT_NAME = re.compile(r"expert|^(num_|n_)?groups$|^_?(n|e|num)$", re.IGNORECASE)
@@ -53,6 +54,7 @@ class StackedWeights:
                     f"`{name}` is a {type(tensors[name].data).__name__}, which cannot be sliced",
                     "Call parallelize before quantising or sharding the experts in another way",
                 )
+        self.veil = Veil(label, module, {name: shape for name, (shape, _) in self.stacked.items()})
         self.counts = [count for count in named if count[-1] in lengths or count[-1] > self.count]
         # Tables of numbers (a permutation, say) mean something, so the probe needs the real ones.
         self.tables = {
@@ -120,7 +122,7 @@ class StackedWeights:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Lets the module be called, as one that has only the local experts."""
-        with self.recounted(self.module, self.local):
+        with self.veil.lifted(), self.recounted(self.module, self.local):
             self.inside = True
             try:
                 yield
