@@ -221,3 +221,35 @@ def test_a_model_may_span_files(write, plan, tmp_path):
     assert_as_torch_builds_it(source, planned)
     assert planned["boundaries"][0]["class"] == "Wide"
     assert planned["boundaries"][0]["source_classes"] == ["Block"]
+
+
+NESTED_CONFIGS = """
+from transformers import PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+class PartConfig(PreTrainedConfig):
+    count: int = 2
+
+class WholeConfig(PreTrainedConfig):
+    model_type = "whole"
+    sub_configs_defaults = {
+        "given": SubConfigSpec(config_class=PartConfig),
+        "missing": SubConfigSpec(config_class=PartConfig, init_kwargs={"count": 6}),
+        "absent": SubConfigSpec(config_class=PartConfig, optional=True),
+    }
+    given: dict | None = None
+    missing: dict | None = None
+    absent: dict | None = None
+
+Model.config_class = WholeConfig
+"""
+
+
+def test_nested_configs_are_read_as_their_specs_say(write, plan, tmp_path):
+    parts = "[config.given, config.missing, config.absent]"
+    source = write(f"self.moe = nn.ModuleList(Block(p.count) for p in {parts} if p is not None)")
+    (tmp_path / "model.py").write_text(source + NESTED_CONFIGS)
+    config = CONFIG | {"model_type": "whole", "given": {"count": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    boundaries = plan(".", "--ep", 1)["boundaries"]
+    assert [len(boundary["experts_by_rank"][0]) for boundary in boundaries] == [4, 6]

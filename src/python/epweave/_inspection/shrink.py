@@ -37,7 +37,9 @@ def _shrunk(config: dict[str, Any], layers: int, narrow: bool) -> dict[str, Any]
     depth, width, heads = first(_LAYERS), first(_WIDTH), first(_HEADS)
     ceilings = [*_CEILINGS, (_LAYERS.pattern, layers)]
     if narrow and width and heads:  # Each head keeps its size, which rotary settings depend on.
-        ceilings += [*_NARROW_CEILINGS, (_HEADS.pattern, 2), (_WIDTH.pattern, 2 * width // heads)]
+        # Where heads do not divide the width, kernels still want whole groups of eight.
+        narrowed = 2 * width // heads if width % heads == 0 else 8 * (width // heads // 4 + 1)
+        ceilings += [*_NARROW_CEILINGS, (_HEADS.pattern, 2), (_WIDTH.pattern, narrowed)]
     small = {}
     for key, value in config.items():
         if key == "quantization_config":
