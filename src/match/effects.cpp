@@ -28,8 +28,7 @@ Objects globals_rebound_in(const Flow& flow) {
   Objects objects;
   for (const Node* statement : find_in_scope(flow.function().body(), {"global_statement"})) {
     for (const Node* name : statement->children) {
-      const auto binds = [&](const Binding& binding) { return binding.target->text == name->text; };
-      if (std::ranges::none_of(flow.bindings(), binds)) continue;
+      if (!flow.is_local(name->text)) continue;  // Declared, and only read.
       objects.direct.insert(
           {.kind = Object::Kind::kExternal, .name = concat("global ", name->text)});
     }

@@ -195,8 +195,10 @@ class UseFinder {
     if (!context_.vocabulary.walkers.has(own_attribute(node, flow_.function().receiver))) {
       return false;
     }
-    if (call_of(node) != nullptr && holding(*call_of(node))) return false;  // They are followed.
-    const Node* user = call_of(node) == nullptr ? nullptr : call_taking(*call_of(node));
+    const Node* call = call_of(node);
+    if (call == nullptr) return true;
+    if (holding(*call)) return false;  // A container's children are followed.
+    const Node* user = call_taking(*call);
     return user == nullptr || called_name(*user) != "next";
   }
 

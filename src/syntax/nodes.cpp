@@ -74,6 +74,17 @@ bool is_variable(const Node& node) {
          !(node.field == "name" && node.parent->is("keyword_argument"));
 }
 
+const Node* node_at(const Node& root, Span span, std::string_view type) {
+  const Node* node = &root;
+  while (node->span != span || !node->is(type)) {
+    const auto next = std::ranges::lower_bound(node->children, span.end, {},
+                                               [](const Node* child) { return child->span.end; });
+    if (next == node->children.end()) return nullptr;
+    node = *next;
+  }
+  return node;
+}
+
 const Node& statement_of(const Node& node) {
   const Node* statement = &node;
   while (!statement->parent->is({"block", "module"})) statement = statement->parent;

@@ -33,6 +33,8 @@ bool opens_scope(const Node& node);  // A def, lambda or class.
 // Whether an identifier is a variable, and not an attribute's or keyword's name.
 bool is_variable(const Node& node);
 
+// The node of this type and span under `root`, or null.
+const Node* node_at(const Node& root, Span span, std::string_view type);
 // The statement, directly in some block, that holds the node.
 const Node& statement_of(const Node& node);
 // Whether control never runs off the end of the block or statement.

@@ -1,29 +1,16 @@
 #include "syntax/query.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
 
+#include "syntax/nodes.h"
 #include "syntax/parse.h"
 #include "text/lines.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
-
-const Node* node_at(const Tree& tree, TSNode raw) {
-  const Span span{tree.input().in_file(ts_node_start_byte(raw)),
-                  tree.input().in_file(ts_node_end_byte(raw))};
-  const Node* node = &tree.root();
-  while (node->span != span || node->type != ts_node_type(raw)) {
-    const auto next = std::ranges::lower_bound(node->children, span.end, {},
-                                               [](const Node* child) { return child->span.end; });
-    if (next == node->children.end()) return nullptr;
-    node = *next;
-  }
-  return node;
-}
 
 class CompiledQuery final : public Query {
  public:
@@ -57,7 +44,9 @@ class CompiledQuery final : public Query {
       for (const auto& [captured, index] : std::span(raw.captures, raw.capture_count)) {
         std::uint32_t length = 0;
         const char* name = ts_query_capture_name_for_id(query_.get(), index, &length);
-        const Node* node = node_at(tree, captured);
+        const Span span{tree.input().in_file(ts_node_start_byte(captured)),
+                        tree.input().in_file(ts_node_end_byte(captured))};
+        const Node* node = node_at(tree.root(), span, ts_node_type(captured));
         match.captures.emplace_back(std::string_view(name, length), node);
         wanted = wanted || (node != nullptr && !skipped.contains(node->span));
       }

@@ -50,17 +50,12 @@ const Node* docstring_of(const Node& definition) {
 }
 
 const Node& node_of(const Definition& definition, const Node& root) {
-  const Node* node = &root;
-  while (node->span != definition.name_span || !node->is("identifier")) {
-    const auto next = std::ranges::lower_bound(node->children, definition.name_span.end, {},
-                                               [](const Node* child) { return child->span.end; });
-    if (next == node->children.end()) {
-      throw SourceError(SourceError::Kind::kSyntax, definition.name_span.begin,
-                        "this definition is not valid Python");
-    }
-    node = *next;
+  const Node* name = node_at(root, definition.name_span, "identifier");
+  if (name == nullptr) {
+    throw SourceError(SourceError::Kind::kSyntax, definition.name_span.begin,
+                      "this definition is not valid Python");
   }
-  return *node->parent;
+  return *name->parent;
 }
 
 void collect_attributes(const FunctionInfo& method, std::vector<AttributeAssignment>& out) {

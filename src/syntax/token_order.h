@@ -28,7 +28,7 @@ class TokenOrder {
  private:
   enum class Last : std::uint8_t {
     kStart,
-    kOperand,
+    kOperand,  // From here through kDefinedName, an operand has just ended.
     kString,
     kSoftKeyword,
     kDefinedName,

@@ -1,8 +1,12 @@
-"""The runtime's one error type."""
+"""The runtime's errors."""
 
 
 class ExpertParallelError(RuntimeError):
     """Something that cannot run expert-parallel. The message gives the cause and the remedy."""
+
+
+class RemoteAttributeError(ExpertParallelError, AttributeError):
+    """Also an AttributeError, so that code which probes with `hasattr` still works."""
 
 
 def refusal(where: str, cause: str, remedy: str) -> ExpertParallelError:

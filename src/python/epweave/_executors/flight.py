@@ -22,7 +22,7 @@ from torch import Tensor
 from .._experts.exchange import Exchange, Spec
 from .._experts.watch import COMBINE, COMPUTE, DISPATCH, WAIT
 from .image import COMBINE_FILL, DISPATCH_FILL, NONE, RuntimeConfig, Task
-from .post import Batch, size_of
+from .post import Batch
 
 Tensors = Sequence[Tensor | None]
 
@@ -179,7 +179,7 @@ class Flight:
         self._batches.append(batch)
 
     def _enter(self, stage: str, expert: int | None, sends: Sequence[Item]) -> None:
-        moved = [(item.rows, size_of(item.spec)) for item in sends if item.spec is not None]
+        moved = [(item.rows, item.spec.nbytes) for item in sends if item.spec is not None]
         self._exchange.watch.enter(
             stage, expert, sum(rows for rows, _ in moved), sum(size for _, size in moved)
         )

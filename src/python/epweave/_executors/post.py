@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._experts.exchange import Exchange, Spec
+from .._experts.exchange import ALIGNMENT, Exchange, Spec
 from .._ranks.channel import Header
 
-_ALIGNMENT = 64  # Some matrix kernels reject rows that start at an odd address.
 _TAG = 0xE9  # One for all: messages pair up by order, as they must under NCCL.
-
-
-def size_of(spec: Spec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
 
 
 class Batch:
@@ -83,8 +77,8 @@ class Batch:
     def _lay_out(self, specs: Sequence[Spec]) -> tuple[Tensor, list[Tensor]]:
         spans, end = [], 0
         for spec in specs:
-            start = end + -end % _ALIGNMENT
-            end = start + size_of(spec)
+            start = end + -end % ALIGNMENT
+            end = start + spec.nbytes
             spans.append((start, end))
         buffer = torch.empty(end, dtype=torch.uint8, device=self._exchange.device)
         return buffer, [

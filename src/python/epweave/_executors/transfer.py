@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._experts.exchange import Exchange, Spec
+from .._experts.exchange import ALIGNMENT, Exchange, Spec
 from .._experts.watch import COMBINE, COMPUTE, DISPATCH, WAIT
 from .._ranks.channel import Header
-
-_ALIGNMENT = 64  # Some matrix kernels reject rows that start at an odd address.
 
 
 def transfer(
@@ -150,9 +147,9 @@ def _lay_out(
     total = 0
     for position in sorted(range(len(items)), key=lambda i: items[i][0]):
         peer, spec = items[position]
-        length = math.prod(spec.shape) * spec.dtype.itemsize
+        length = spec.nbytes
         spans[position] = total, total + length
-        padded = length + -length % _ALIGNMENT
+        padded = length + -length % ALIGNMENT
         sizes[peer] += padded
         total += padded
     buffer = torch.empty(total, dtype=torch.uint8, device=exchange.device)

@@ -10,6 +10,7 @@ Every exchange runs inside a call of the launch boundary, which its `watch` hold
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +22,8 @@ from .._ranks.channel import Channel, Header
 from .._ranks.placement import Placement
 from .watch import Watch
 
+ALIGNMENT = 64  # Of tensors in a message. Some matrix kernels reject rows at an odd address.
+
 
 class Spec(NamedTuple):
     shape: tuple[int, ...]
@@ -31,6 +34,10 @@ class Spec(NamedTuple):
     def of(cls, tensor: Tensor) -> Spec:
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
         return cls(tuple(tensor.shape), tensor.dtype, needs_grad)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Parcel(NamedTuple):

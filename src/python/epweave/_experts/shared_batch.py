@@ -8,7 +8,6 @@ In between it is as if each rank had a loss of its own, so `reduce_gradients` ne
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from .._forms.base import Call, Role
 from .._forms.routed import Routed
 from .._ranks.channel import Channel, Header
 from .._ranks.replicas import as_bytes
-from .exchange import Delivery, Parcel
+from .exchange import Delivery, Parcel, Spec
 from .expert_set import ExpertSet, Terms
 from .listed_set import ListedSet
 from .stacked_set import StackedSet
@@ -185,10 +184,10 @@ class _Deal(NamedTuple):
     def gather(self, stage: str, own: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The whole list, in memory of its own, from each rank's part of it. Collective."""
         channel = self.channel
-        specs = [None if tensor is None else (tuple(tensor.shape), tensor.dtype) for tensor in own]
+        specs = [None if tensor is None else Spec.of(tensor) for tensor in own]
         header = Header(f"{self.label}, {stage}", body=specs)
         announced = [other.body for other in channel.meet(header).headers if other]
-        sizes = [[_bytes(*spec) if spec else 0 for spec in theirs] for theirs in announced]
+        sizes = [[spec.nbytes if spec else 0 for spec in theirs] for theirs in announced]
         parts = [as_bytes(tensor.contiguous()) for tensor in own if tensor is not None]
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
         outbox = torch.cat([nothing, *parts * channel.size])
@@ -204,14 +203,10 @@ class _Deal(NamedTuple):
         return [_from_bytes(*next(arrived[taker])) for taker in self.takers]
 
 
-def _bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
-    return math.prod(shape) * dtype.itemsize
-
-
-def _from_bytes(data: Tensor, spec: tuple[Sequence[int], torch.dtype] | None) -> Tensor | None:
+def _from_bytes(data: Tensor, spec: Spec | None) -> Tensor | None:
     if spec is None:
         return None
-    tensor = data.new_empty(spec[0], dtype=spec[1])
+    tensor = data.new_empty(spec.shape, dtype=spec.dtype)
     as_bytes(tensor).copy_(data)
     return tensor
 

@@ -7,13 +7,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from .._errors import ExpertParallelError, refusal
+from .._errors import ExpertParallelError, RemoteAttributeError, refusal
 from .._ranks.placement import Placement
 from .weights import Share, named_tensors
-
-
-class RemoteAttributeError(ExpertParallelError, AttributeError):
-    """Also an AttributeError, so that code which walks all modules with `hasattr` still works."""
 
 
 class RemoteExpert(nn.Module):

@@ -14,15 +14,11 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from .._errors import ExpertParallelError, refusal
+from .._errors import ExpertParallelError, RemoteAttributeError, refusal
 
 _SAME_ON_EVERY_RANK = frozenset(
     ("dtype", "device", "is_cpu", "is_cuda", "is_meta", "layout", "ndim", "requires_grad")
 )
-
-
-class _ReadError(ExpertParallelError, AttributeError):
-    """Also an AttributeError, so that `hasattr` on a hidden weight still answers."""
 
 
 class _Hidden:
@@ -39,7 +35,7 @@ class _Hidden:
 
     def __getattr__(self, name: str) -> Any:
         if name not in _SAME_ON_EVERY_RANK:
-            raise _ReadError(vars(self).get("_message"))
+            raise RemoteAttributeError(vars(self).get("_message"))
         return getattr(self.owner.__getattr__(self.key), name)
 
     def _refuse(self, *_: Any) -> NoReturn:
