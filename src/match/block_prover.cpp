@@ -253,6 +253,11 @@ class BlockProver {
           is_one_of(node.get("function").text, {"locals", "vars", "eval", "exec"})) {
         refuse(node, "reaches its variables by name");
       }
+      // Such a line is itself edited, so the wrapper's copy of it could never be current.
+      if (node.is("assignment") && node.get("left").text.ends_with("forward") &&
+          node.text.find("MethodType") != std::string_view::npos) {
+        refuse(node, "binds a `forward`");
+      }
       return true;
     });
     for (const Binding& binding : method.flow->bindings()) {

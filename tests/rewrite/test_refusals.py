@@ -46,6 +46,15 @@ def test_a_container_may_loop_over_its_children(project):
     project.rewrite(f"class MoE(nn.ModuleList):\n    {body}")
 
 
+def test_a_split_function_cannot_bind_a_forward(project):
+    project.write(
+        "def routed(self, x):\n"
+        "    self.inner.forward = MethodType(routed, self.inner)\n"
+        "    return self.experts(x, x, x)\n"
+    )
+    project.fails("EP209", "rewrite", "--strict")
+
+
 def test_other_code_is_passed_over_in_silence(project, repository):
     project.write((repository / "fixtures/not_moe.py").read_text())
     assert project.ok("rewrite", "--strict", "--check", "--quiet").stderr == b""
