@@ -1,4 +1,4 @@
-"""What every test folder shares: the binary, the second transformers, and children's settings."""
+"""What every test folder shares: the binary, the other transformers, and children's settings."""
 
 import os
 import subprocess
@@ -28,13 +28,22 @@ def binary():
     return path
 
 
+def _installed_apart(variable):
+    folder = os.environ.get(variable)
+    if not folder:
+        pytest.fail(f"use `./run test`, or set {variable}", pytrace=False)
+    return Path(folder)
+
+
 @pytest.fixture(scope="session")
 def transformers_4():
     """The folder to put on a child's PYTHONPATH to give it transformers 4."""
-    folder = os.environ.get("EPWEAVE_TRANSFORMERS_4")
-    if not folder:
-        pytest.fail("use `./run test`, or set EPWEAVE_TRANSFORMERS_4", pytrace=False)
-    return Path(folder)
+    return _installed_apart("EPWEAVE_TRANSFORMERS_4")
+
+
+@pytest.fixture(scope="session")
+def transformers_newest():
+    return _installed_apart("EPWEAVE_TRANSFORMERS_NEWEST")
 
 
 @pytest.fixture
