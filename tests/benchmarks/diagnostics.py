@@ -23,7 +23,7 @@ def boundary_seconds(run):
     """For the calls that `run` makes: with no tool, and with the profiler."""
     import epweave
     from epweave._diagnostics.profile import _Timer
-    from epweave._experts.watch import Watch
+    from epweave._dispatch.watch import Watch
 
     def counted(name):
         return mock.patch.object(_Timer, name, autospec=True, side_effect=getattr(_Timer, name))

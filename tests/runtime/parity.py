@@ -50,7 +50,7 @@ def loss_of(output):
 def local_part(model):
     """A function from a parameter and the whole of its like to the part that this rank has."""
     sets = ParallelModel.of(model).sets
-    shares = {id(share.tensor): share for s in sets for share in s.weights.shares()}
+    shares = {id(share.tensor): share for s in sets for share in s.weights.local_shards()}
 
     def part(parameter, whole):
         share = shares.get(id(parameter))

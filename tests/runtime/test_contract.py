@@ -9,10 +9,10 @@ from parity import assert_matches_one_process, assert_same_state, by_hand, token
 from torch import nn
 
 import epweave
-from epweave import _parallelize
-from epweave._executors.collective import CollectiveExecutor
+from epweave._dispatch.collective import CollectiveExecutor
 from epweave._ranks.layout import world_layout
 from epweave._ranks.placement import Placement
+from epweave._setup import parallelize as _parallelize
 
 stacked, loops = by_hand("stacked_calls"), by_hand("loops")
 CASES = [cls.__name__ for cls in stacked.RIGHT + loops.RIGHT]
@@ -50,7 +50,7 @@ class _PerExpert(CollectiveExecutor):
     per_expert = True
 
 
-def parcel_per_expert(model):
+def chunk_per_expert(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(_parallelize.EXECUTORS, "per-expert", _PerExpert)
         return epweave.parallelize(model, executor="per-expert")
@@ -64,7 +64,7 @@ def _match(case, run, parallelize=epweave.parallelize, count=6):
 def _match_on_two(case):
     _match(case, different_batches)
     _match(case, first_batch_empty)
-    _match(case, different_batches, parcel_per_expert, count=5)
+    _match(case, different_batches, chunk_per_expert, count=5)
     with torch.inference_mode():
         _match(case, different_batches)
 

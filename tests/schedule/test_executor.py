@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import epweave
-from epweave import _parallelize
 from epweave._ranks.layout import world_layout
 from epweave._ranks.placement import Placement
+from epweave._setup import parallelize as _parallelize
 
 scheduled = functools.partial(epweave.parallelize, executor="scheduled")
 matches = functools.partial(assert_matches_one_process, parallelize=scheduled)

@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from epweave import ExpertParallelError
-from epweave._executors.image import decode
+from epweave._dispatch.scheduled.image import decode
 
 GRAPHS = ["fused-forward", "fused-backward", "expert-forward", "expert-backward"]
 SMALL = ["--ep", "2", "--experts", "8", "--seq", "1024"]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ._launch import LaunchBoundary as LaunchBoundary
     from ._launch import LaunchGraph as LaunchGraph
     from ._parallel_model import expert_parameters as expert_parameters
-    from ._parallelize import parallelize as parallelize
+    from ._setup.parallelize import parallelize as parallelize
     from ._training.clipping import clip_grad_norm_ as clip_grad_norm_
     from ._training.gradients import reduce_gradients as reduce_gradients
 
@@ -35,7 +35,7 @@ _EXPORTS = {
     "from_pretrained": "_checkpoints.loading",
     "full_state_dict": "_checkpoints.state",
     "local_experts": "_boundary.boundary",
-    "parallelize": "_parallelize",
+    "parallelize": "_setup.parallelize",
     "profile": "_diagnostics.profile",
     "reduce_gradients": "_training.gradients",
     "save_pretrained": "_checkpoints.saving",

@@ -59,7 +59,7 @@ class Observer:
         pass
 
 
-class Call:
+class LaunchCall:
     """One launch. Leaving it as a context completes it, or on an exception cancels it."""
 
     __slots__ = ("counters", "observer", "runtime_config")
@@ -83,7 +83,7 @@ class Call:
         if observer is not None:
             observer.cancel()
 
-    def __enter__(self) -> Call:
+    def __enter__(self) -> LaunchCall:
         return self
 
     def __exit__(
@@ -101,7 +101,7 @@ class Tool(Protocol):
 
     def open_call(
         self, boundary: LaunchBoundary, direction: str, arguments: tuple[Any, ...]
-    ) -> Call: ...
+    ) -> LaunchCall: ...
 
 
 class _Socket:
@@ -142,7 +142,7 @@ class LaunchBoundary:
         self._argument_count = argument_count
         self._graph = graph
         self._owner_label = owner_label
-        self._ordinary = Call(runtime_config, counters, None)
+        self._ordinary = LaunchCall(runtime_config, counters, None)
 
     @property
     def is_active(self) -> bool:
@@ -156,7 +156,7 @@ class LaunchBoundary:
         label = self._owner_label or "Expert {}".format
         return Metadata(graph, graph.stages, tuple(map(label, range(len(graph.owners)))))
 
-    def launch(self, direction: str, *arguments: Any) -> Call:
+    def launch(self, direction: str, *arguments: Any) -> LaunchCall:
         tool = _Socket.tool
         if tool is None or not tool.capturing:
             return self._ordinary

@@ -10,7 +10,7 @@ from ._boundary.boundary import Boundary
 from ._errors import refusal
 from ._experts.expert_set import ExpertSet
 from ._ranks.layout import Layout
-from ._sharding.weights import Share
+from ._sharding.weights import LocalShard
 
 DENSE_STAGE = "_ep_dense_stage"  # Holds the layout of a pipeline stage that has no block.
 
@@ -39,9 +39,9 @@ class ParallelModel(NamedTuple):
         sets = (s for boundary in boundaries for s in boundary.sets.values() if s is not None)
         return cls(layouts[0], list(dict.fromkeys(sets)))
 
-    def shares(self) -> dict[int, Share]:
+    def local_shards(self) -> dict[int, LocalShard]:
         """This rank's expert tensors, by their ids."""
-        return {id(share.tensor): share for s in self.sets for share in s.weights.shares()}
+        return {id(shard.tensor): shard for s in self.sets for shard in s.weights.local_shards()}
 
 
 def is_parallel(model: nn.Module) -> bool:
@@ -50,5 +50,5 @@ def is_parallel(model: nn.Module) -> bool:
 
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
     """The parameters of this rank's experts, which other ranks of its group do not have."""
-    tensors = (share.tensor for share in ParallelModel.of(model).shares().values())
+    tensors = (shard.tensor for shard in ParallelModel.of(model).local_shards().values())
     return {tensor for tensor in tensors if isinstance(tensor, nn.Parameter)}

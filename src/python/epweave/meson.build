@@ -2,14 +2,20 @@ caches = ['__pycache__']
 foreach package : [
   '_boundary',
   '_checkpoints',
+  '_compat',
   '_diagnostics',
-  '_executors',
+  '_dispatch',
+  '_dispatch/scheduled',
   '_experts',
-  '_forms',
+  '_guards',
   '_inspection',
+  '_probes',
   '_ranks',
+  '_routing',
+  '_setup',
   '_sharding',
   '_training',
+  'integrations',
 ]
   caches += package / '__pycache__'
 endforeach

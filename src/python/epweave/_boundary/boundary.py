@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._dispatch.anchors import anchored
 from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._experts.stacked_set import StackedSet
-from .._experts.ties import tie
 from .._ranks.layout import Layout
 from .calls import Calls
 from .declared import Declared
@@ -31,13 +31,13 @@ class Boundary:
         self.sets = sets  # None where the module is or holds a rewritten block of its own.
         self.on_entry: list[Callable[[], None]] = []  # Run before each use of a set.
         self.contract: Declared | None = None
-        self._loose: list[Tensor] = []  # Tokens that a method's result had no tensor to carry.
+        self._loose: list[Tensor] = []  # Anchors that a method's result had no tensor to carry.
 
     @torch.compiler.disable
     def call(self, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         expert_set = self._find(experts)
         if isinstance(expert_set, StackedSet):
-            with expert_set.weights.veil.lifted():
+            with expert_set.weights.guard.lifted():
                 return expert_set.call(args, kwargs)
         return experts(*args, **kwargs)
 
@@ -55,13 +55,13 @@ class Boundary:
         sets = [expert_set for expert_set in self.sets.values() if expert_set is not None]
         return self.contract(original.__self__, sets, original, (args, kwargs))
 
-    def tie_loose_ends(self, block: nn.Module, args: Any, output: Any) -> Any:
+    def anchor_loose_ends(self, block: nn.Module, args: Any, output: Any) -> Any:
         """A forward hook, for helper methods that leave their result in an argument."""
         if not self._loose:
             return output
-        tokens = self._loose.copy()
+        anchors = self._loose.copy()
         self._loose.clear()
-        return tie(output, tokens)[0]
+        return anchored(output, anchors)[0]
 
     def _find(self, experts: nn.Module) -> ExpertSet | None:
         if experts not in self.sets:

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._compat.torch import version_of
+from .._dispatch.anchors import anchored
+from .._dispatch.exchange import TokenChunk
 from .._errors import refusal
-from .._experts.exchange import Parcel
-from .._experts.expert_set import ExpertSet, Terms
+from .._experts.expert_set import CallSettings, ExpertSet
 from .._experts.listed_set import ListedSet, versioned
-from .._experts.ties import tie
 from .aliasing import shared_between
 
 Value = TypeVar("Value")
 
 
-class _Call(NamedTuple):
+class _PendingCall(NamedTuple):
     expert: nn.Module
     number: int | None
     x: Tensor
@@ -32,16 +33,16 @@ class Calls:
         self._set = expert_set
         self._loose = loose
         self._numbers = expert_set.numbers() if isinstance(expert_set, ListedSet) else {}
-        self._pending: list[_Call] = []
-        self._tokens: list[Tensor] = []
+        self._pending: list[_PendingCall] = []
+        self._anchors: list[Tensor] = []
         self._joined = False
         if expert_set is not None:
             expert_set.listeners.add(self)
 
-    def exchanged(self, token: Tensor | None) -> None:
+    def exchanged(self, anchor: Tensor | None) -> None:
         self._joined = True
-        if token is not None:
-            self._tokens.append(token)
+        if anchor is not None:
+            self._anchors.append(anchor)
 
     @torch.compiler.disable
     def add(self, expert: nn.Module, x: Tensor, keep: Any = None) -> None:
@@ -56,28 +57,30 @@ class Calls:
                 "Pass each expert one tensor",
             )
         x = versioned(x)
-        self._pending.append(_Call(expert, self._numbers[id(expert)], x, x._version, keep))
+        self._pending.append(
+            _PendingCall(expert, self._numbers[id(expert)], x, version_of(x), keep)
+        )
 
     @torch.compiler.disable
     def exchange(self) -> Iterator[tuple[Tensor, Any]]:
         experts = self._set
         assert isinstance(experts, ListedSet)
         calls, self._pending = self._pending, []
-        if any(call.x._version != call.version for call in calls):
+        if any(version_of(call.x) != call.version for call in calls):
             self._refuse(
                 "an expert's input is changed in place later in the loop, before the expert runs",
                 "Pass the expert a copy, or make that change out of place",
             )
         owners = experts.placement.owners
         loads = [0] * len(owners)
-        parcels = []
+        chunks = []
         for call in calls:
             if call.number is not None:
                 rows = call.x.shape[:-1].numel()
                 loads[call.number] += rows
-                parcels.append(Parcel(owners[call.number], call.number, (call.x,), rows))
-        terms = Terms.now(parcels[0].tensors[0].device) if parcels else None
-        results = iter(experts.exchange(terms, parcels, loads).results)
+                chunks.append(TokenChunk(owners[call.number], call.number, (call.x,), rows))
+        settings = CallSettings.now(chunks[0].tensors[0].device) if chunks else None
+        results = iter(experts.exchange(settings, chunks, loads).results)
         return iter(
             [
                 (experts.call(c.expert, c.x) if c.number is None else next(results), c.keep)
@@ -111,11 +114,11 @@ class Calls:
         if not self._joined:
             self._set.exchange()
         self._set.listeners.discard(self)
-        tokens, self._tokens = self._tokens, []
-        if tokens and torch.is_grad_enabled():
-            value, tied = tie(value, tokens)
+        anchors, self._anchors = self._anchors, []
+        if anchors and torch.is_grad_enabled():
+            value, tied = anchored(value, anchors)
             if not tied:
-                self._loose += tokens
+                self._loose += anchors
         return value
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:

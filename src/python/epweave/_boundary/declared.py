@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils import _pytree as pytree
 
+from .._compat.torch import pytree
+from .._dispatch.anchors import anchored
 from .._errors import refusal
-from .._experts.ties import tie
 from .._ranks.channel import Header
 from .._sharding.stacked_weights import StackedWeights
 from .redistribute import Move, placement_named
@@ -61,7 +61,7 @@ class Declared:
     def __call__(
         self, module: nn.Module, sets: Sequence[ExpertSet], original: Callable[..., Any], call: Any
     ) -> Any:
-        self.channel.meet(Header(f"the boundary of {self.label}"))
+        self.channel.sync_header(Header(f"the boundary of {self.label}"))
         call = self._moved(call, self.inward)
         args, kwargs = call
         with contextlib.ExitStack() as stack:
@@ -75,13 +75,13 @@ class Declared:
                     result = original(*args, **kwargs)
                 else:
                     result = self.compute(module, *args, **kwargs)
-        self.channel.meet(Header(f"the end of the boundary of {self.label}"))
+        self.channel.sync_header(Header(f"the end of the boundary of {self.label}"))
 
         # A rank whose experts were idle must still take part in the backward pass.
         used = [leaf for leaf in _tensors(call) if leaf.requires_grad]
         trains = bool(used) or any(p.requires_grad for p in module.parameters())
         if trains and torch.is_grad_enabled():
-            result = tie(result, [*used, torch.empty(0, requires_grad=True)])[0]
+            result = anchored(result, [*used, torch.empty(0, requires_grad=True)])[0]
             for leaf in _tensors(result):
                 for expert_set in sets if leaf.requires_grad else ():
                     leaf.register_hook(lambda _, undo=expert_set.undo_averaging: undo())

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
+from .._compat.transformers import is_model_class
 from .._errors import refusal
 from .._parallel_model import ParallelModel
-from .._parallelize import apply, arrange, place_evenly
 from .._ranks.replicas import copy_from_first_rank
-from .._sharding.plan import PlanSource
+from .._setup.parallelize import apply, arrange, place_evenly
+from .._setup.plan import PlanSource
 from . import pretrained
 from .reading import Reader
 from .tensor_files import TensorFiles
@@ -49,7 +50,7 @@ def from_pretrained(
     dtype = None if dtype in (None, "auto") else pretrained.as_dtype(dtype)
     target = torch.get_default_device() if device is None else torch.device(device)
     with layout.failing_together("from_pretrained"):
-        is_transformers = pretrained.is_model_class(cls)
+        is_transformers = is_model_class(cls)
         path = pretrained.local_folder(folder) if is_transformers else Path(folder)
         files = TensorFiles(path)
         with _parameters_on_meta():
@@ -62,7 +63,7 @@ def from_pretrained(
 
     apply(model, layout, read_plan or place_evenly, executor)
     with layout.failing_together("from_pretrained"):
-        new = reader.read_rest(ParallelModel.of(model).shares(), progress)
+        new = reader.read_rest(ParallelModel.of(model).local_shards(), progress)
     copy_from_first_rank(type(model).__name__, [tensor.data for tensor in new], layout.data)
     return model
 

@@ -6,7 +6,6 @@ import copy
 import importlib
 import os
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat import transformers as private
 from .._errors import refusal
 
 _BUILD_OPTIONS = ("attn_implementation", "experts_implementation")
-
-
-def is_model(model: object) -> bool:
-    module = sys.modules.get("transformers.modeling_utils")
-    return module is not None and isinstance(model, module.PreTrainedModel)
-
-
-def is_model_class(cls: object) -> bool:
-    """A model's class, or one such as AutoModelForCausalLM."""
-    bases = getattr(cls, "__mro__", ())
-    return any(base.__name__ in ("PreTrainedModel", "_BaseAutoModelClass") for base in bases)
 
 
 def local_folder(name: str | os.PathLike[str]) -> Path:
@@ -59,7 +48,7 @@ def build(
         config, options = reader.from_pretrained(
             str(folder), return_unused_kwargs=True, **trust, **options
         )
-    if unknown := [name for name in options if name not in ("name_or_path", "_from_auto")]:
+    if unknown := [name for name in options if not private.is_own_option(name)]:
         raise refusal(
             "from_pretrained",
             f"`{unknown[0]}` is neither one of its options nor a setting of the config",
@@ -73,8 +62,7 @@ def build(
         )
     config.name_or_path = str(folder)
     config.dtype = dtype = as_dtype(dtype or config.dtype or stored_dtype or torch.float32)
-    make = cls.from_config if is_auto else cls._from_config
-    model = make(config, dtype=dtype, **trust, **chosen)
+    model = private.from_config(cls, config, dtype=dtype, **trust, **chosen)
     _keep_in_fp32(model, dtype)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder))
@@ -90,11 +78,10 @@ def as_dtype(dtype: Any) -> torch.dtype:
 
 
 def _keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
-    names = list(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else []
-    if dtype in (torch.float16, torch.bfloat16):
-        names += model._keep_in_fp32_modules_strict or ()
-    # Release 4 matches whole components of a key, and release 5 any part of one.
-    anywhere = hasattr(model, "_get_dtype_plan")
+    if dtype not in (torch.float16, torch.bfloat16):
+        return
+    names = private.kept_in_fp32(model, only_strictly=dtype == torch.bfloat16)
+    anywhere = private.matches_parts_of_names(model)
     patterns = [name.replace("*", ".*") if anywhere else rf"(^|\.){name}($|\.)" for name in names]
     for key, tensor in model.state_dict(keep_vars=True).items():
         if _matches(patterns, key) and tensor.is_floating_point():
@@ -102,18 +89,18 @@ def _keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
 
 
 def may_be_missing(model: Any, key: str) -> bool:
-    return _matches(model._keys_to_ignore_on_load_missing, key)
+    return _matches(private.may_be_missing(model), key)
 
 
 def may_be_unused(model: Any, key: str) -> bool:
     old = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
-    return _matches([*old, *(model._keys_to_ignore_on_load_unexpected or ())], key)
+    return _matches([*old, *private.may_be_unused(model)], key)
 
 
 def keys_not_saved(model: Any, state: dict[str, Any]) -> set[str]:
     """Those that the model says to skip, and all but one name of each weight that it ties."""
-    declared = sys.modules["transformers.modeling_utils"]._get_tied_weight_keys(model)
-    skipped, seen = set(model._keys_to_ignore_on_save or ()), set()
+    declared = private.tied_keys(model)
+    skipped, seen = private.never_saved(model), set()
     for tied, key in sorted((_matches(declared, key), key) for key in state):
         if tied and id(state[key]) in seen:
             skipped.add(key)
@@ -125,7 +112,7 @@ def write_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = str(model.dtype).removeprefix("torch.")
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    if model._auto_class is not None:  # Remote code travels with its checkpoint.
+    if private.is_remote_code(model):  # Remote code travels with its checkpoint.
         module = importlib.import_module("transformers.dynamic_module_utils")
         module.custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)

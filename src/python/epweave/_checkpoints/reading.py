@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat.torch import own_buffers, own_parameters
+from .._compat.transformers import init_weights, is_model
 from .._errors import refusal
 from .._ranks.placement import Placement
-from .._sharding.blocks import find_blocks, rewritten_parts
+from .._setup.blocks import find_blocks, rewritten_parts
 from .._sharding.stacked_weights import StackedWeights
-from .._sharding.weights import Share, named_tensors
+from .._sharding.weights import LocalShard, named_tensors
 from . import pretrained
 from .recipes import Recipe, for_loading, unchanged
 from .tensor_files import PIECE_BYTES, TensorFiles
@@ -36,7 +38,7 @@ class Reader:
         self.model, self.files, self.label, self.device = model, files, label, device
         state = self._state()
         self.shapes = {key: tuple(tensor.shape) for key, tensor in state.items()}
-        self.is_transformers = pretrained.is_model(model)
+        self.is_transformers = is_model(model)
         if self.is_transformers:
             recipes = for_loading(model, files.shapes, self.shapes)
         else:
@@ -72,12 +74,12 @@ class Reader:
         self._read({key: t for key, t in self._state().items() if key in self.tables}, {}, None)
 
     @torch.no_grad()
-    def read_rest(self, shares: dict[int, Share], progress: bool) -> list[Tensor]:
+    def read_rest(self, shards: dict[int, LocalShard], progress: bool) -> list[Tensor]:
         """After sharding. Returns the tensors that the checkpoint lacks, newly initialised."""
         sliced = {
-            key: share
+            key: shard
             for key, tensor in self._state().items()
-            if (share := shares.get(id(tensor))) and share.full_shape is not None
+            if (shard := shards.get(id(tensor))) and shard.full_shape is not None
         }
         self._allocate(tensor for _, tensor in named_tensors(self.model))
         state = self._state()
@@ -138,7 +140,7 @@ class Reader:
                 data = nn.Parameter(data, old.requires_grad)
                 vars(data).update(vars(old))
             new[id(old)] = data
-        tables: list[Any] = [t for m in self.model.modules() for t in (m._parameters, m._buffers)]
+        tables = [t for m in self.model.modules() for t in (own_parameters(m), own_buffers(m))]
         for table in tables:
             table.update({name: new[id(old)] for name, old in table.items() if id(old) in new})
 
@@ -149,14 +151,14 @@ class Reader:
         for key in keys:
             state[key].fill_(torch.nan if state[key].is_floating_point() else 0)
         for name in dict.fromkeys(key.rpartition(".")[0] for key in keys):
-            model._init_weights(model.get_submodule(name))
+            init_weights(model, model.get_submodule(name))
         if untouched := [key for key in keys if state[key].isnan().any()]:
             raise self._misfit(f"it lacks {_listed(untouched)}, which the model cannot initialise")
 
     def _read(
         self,
         state: dict[str, Tensor],
-        sliced: dict[str, Share],
+        sliced: dict[str, LocalShard],
         advance: Callable[[int], Any] | None,
     ) -> None:
         first: dict[int, str] = {}
@@ -172,37 +174,37 @@ class Reader:
                     advance(part.nbytes)
 
     def _pieces(
-        self, recipe: Recipe, keys: Sequence[str], sliced: dict[str, Share]
+        self, recipe: Recipe, keys: Sequence[str], sliced: dict[str, LocalShard]
     ) -> Iterator[Piece]:
-        read, shares = self.files.read, [sliced.get(key) for key in keys]
+        read, shards = self.files.read, [sliced.get(key) for key in keys]
         if recipe.converter is None:
             source = next(iter(recipe.sources))
-            for here, there in _spans(self.shapes[keys[0]], shares[0]):
+            for here, there in _spans(self.shapes[keys[0]], shards[0]):
                 yield keys[0], here or ..., read(source, there)
         elif (
-            shares[0] is not None
-            and all(s and s.rows == 1 and s.experts == shares[0].experts for s in shares)
+            shards[0] is not None
+            and all(s and s.rows == 1 and s.experts == shards[0].experts for s in shards)
             and recipe.stacks_experts(self.files.shapes, self.shapes[keys[0]][0])
         ):
             shapes = {key: self.shapes[key] for key in (recipe.target, *keys)}
-            for at, expert in enumerate(shares[0].experts):
+            for at, expert in enumerate(shards[0].experts):
                 made = recipe.run_for_expert(expert, read, shapes)
                 yield from ((key, slice(at, at + 1), made[key]) for key in keys)
         else:
             made = recipe.run(read, self.shapes)
-            for key, share in zip(keys, shares, strict=True):
-                for here, there in _spans(self.shapes[key], share):
+            for key, shard in zip(keys, shards, strict=True):
+                for here, there in _spans(self.shapes[key], shard):
                     yield key, here or ..., made[key][there or ...]
 
 
-def _spans(shape: tuple[int, ...], share: Share | None) -> Iterator[tuple[Any, Any]]:
+def _spans(shape: tuple[int, ...], shard: LocalShard | None) -> Iterator[tuple[Any, Any]]:
     """Short runs of rows: where each lies on this rank, and where in the whole tensor."""
     if not shape:
         yield None, None
         return
     runs = [(0, 0, shape[0])]
-    if share is not None:
-        runs = [(at * share.rows, e * share.rows, share.rows) for at, e in enumerate(share.experts)]
+    if shard is not None:
+        runs = [(at * shard.rows, e * shard.rows, shard.rows) for at, e in enumerate(shard.experts)]
     step = max(1, PIECE_BYTES // max(1, 4 * torch.Size(shape[1:]).numel()))
     for here, there, length in runs:
         for start in range(0, length, step):

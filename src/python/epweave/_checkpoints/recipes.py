@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import copy
 import importlib
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._compat.transformers import conversions_of, renamed_on_load, set_conversions
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -104,8 +105,7 @@ def for_loading(model: Any, stored: Iterable[str], wanted: Shapes) -> list[Recip
         return found[0], found[1]
 
     recipes = _grouped(core, stored, rename, converters, model.config)
-    # What saving will undo, kept where transformers keeps it.
-    model._weight_conversions = [transform for transform in transforms if transform.was_used()]
+    set_conversions(model, [transform for transform in transforms if transform.was_used()])
     return recipes
 
 
@@ -113,7 +113,7 @@ def for_saving(model: Any, keys: Iterable[str]) -> list[Recipe]:
     """As transformers' `save_pretrained` would write these keys of `model`."""
     if (core := _core()) is None:
         return unchanged(keys)
-    transforms = getattr(model, "_weight_conversions", None)
+    transforms = conversions_of(model)
     if transforms is None:
         usual = _mapping(model, add_legacy=False)
         transforms = [each for each in usual if not isinstance(each, core.PrefixChange)]
@@ -163,11 +163,7 @@ def _grouped(
 def _renamed_in_4(model: Any, key: str, wanted: Shapes) -> str:
     if key in wanted:
         return key
-    key = model._fix_state_dict_key_on_load(key)[0]
-    for pattern, replacement in model._checkpoint_conversion_mapping.items():
-        key, changes = re.subn(pattern, replacement, key)
-        if changes:
-            break
+    key = renamed_on_load(model, key)
     prefix = f"{model.base_model_prefix}."
     spellings = (key, key.removeprefix(prefix), prefix + key)
     return next((spelling for spelling in spellings if spelling in wanted), key)

@@ -10,8 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat.transformers import is_model
 from .._errors import refusal
-from .._training.wrappers import unwrapped
+from .._guards.wrappers import unwrapped
 from . import pretrained
 from .recipes import for_saving, unchanged
 from .state import WholeState
@@ -38,7 +39,7 @@ def save_pretrained(
             _check_no_adapters(model)
             if is_writer:
                 draft.begin()
-                if pretrained.is_model(model):
+                if is_model(model):
                     pretrained.write_config(model, draft.staging)
         tensors = iter(state)
         with state.layout.failing_together("save_pretrained"):
@@ -74,7 +75,7 @@ def _stored(
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors as they go on disk, each as soon as all that it is made of has arrived."""
     shapes = state.shapes()
-    if pretrained.is_model(model):
+    if is_model(model):
         skipped = pretrained.keys_not_saved(model, state.local)
         recipes = for_saving(model, [key for key in shapes if key not in skipped])
     else:

@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .._compat.torch import uncompiled_key
+from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel
 from .._ranks.channel import Header
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
-from .._training.wrappers import unwrapped
 
 
 class _Part(NamedTuple):
@@ -22,7 +23,7 @@ class _Part(NamedTuple):
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None  # None for a value that is not a tensor.
-    # As in `Share`.
+    # As in `LocalShard`.
     experts: tuple[int, ...] = ()
     full_shape: tuple[int, ...] | None = None
     rows: int = 1
@@ -39,7 +40,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 def local_state(model: nn.Module) -> dict[str, Any]:
     """This rank's own parameters and buffers, under keys that no wrapper has changed."""
     state = unwrapped(model).state_dict(keep_vars=True)
-    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+    return {uncompiled_key(key): value for key, value in state.items()}
 
 
 class WholeState:
@@ -49,7 +50,7 @@ class WholeState:
         parallel = ParallelModel.of(model)
         self.layout: Layout = parallel.layout
         self.local = local_state(model)
-        self.layout.channel.meet(Header("gathering the state"))
+        self.layout.channel.sync_header(Header("gathering the state"))
 
         # In each stage, the first expert group speaks for the experts, and its first rank for
         # the rest. A weight that stages share comes from the first of them.
@@ -57,9 +58,9 @@ class WholeState:
         groups = [next(g for g in grid.experts if g[0] == stage[0]) for stage in grid.stages]
         offer = None
         if any(me in group for group in groups):
-            shares, leads = parallel.shares(), self.layout.channel.rank == 0
+            shards, leads = parallel.local_shards(), self.layout.channel.rank == 0
             offer = {
-                key: _part(value, shares.get(id(value))) if leads or id(value) in shares else None
+                key: _part(value, shards.get(id(value))) if leads or id(value) in shards else None
                 for key, value in self.local.items()
             }
         offers = self.layout.from_everyone(offer)
@@ -114,10 +115,10 @@ class WholeState:
         return value
 
 
-def _part(value: Any, share: Any) -> _Part:
+def _part(value: Any, shard: Any) -> _Part:
     if not isinstance(value, Tensor):
         return _Part()
-    sliced = (share.experts, share.full_shape, share.rows) if share else ()
+    sliced = (shard.experts, shard.full_shape, shard.rows) if shard else ()
     return _Part(tuple(value.shape), value.dtype, *sliced)
 
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.torch import is_extra_state
 from .._errors import refusal
+from .._guards.stock_saving import unmarked
+from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel
-from .._sharding.weights import Share
-from .._training.wrappers import unwrapped
+from .._sharding.weights import LocalShard
 from .state import local_state
-from .stock_saving import unmarked
 
 FORMAT = 1
 _NOT_SETTINGS = ("params", "param_names")
@@ -40,11 +41,11 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Its tensors are the live ones or views of them, so loading fills them in place."""
-        shares = ParallelModel.of(self._model).shares()
+        shards = ParallelModel.of(self._model).local_shards()
         state = _State(format=FORMAT)
         state.blanks = {}
         for key, value in local_state(self._model).items():
-            state.update(_entries(f"model.{key}", value, shares.get(id(value))))
+            state.update(_entries(f"model.{key}", value, shards.get(id(value))))
         for number, optimizer in enumerate(self._optimizers):
             state[f"optimizer{number}.settings"] = tuple(
                 {name: value for name, value in group.items() if name not in _NOT_SETTINGS}
@@ -57,8 +58,8 @@ class TrainingState:
             if not values:
                 values = state.blanks[prefix] = _blank_state(optimizer, group, parameter)
             for name, value in values.items():
-                share = _share_of(name, value, shares.get(id(parameter)))
-                state.update(_entries(f"{prefix}.{name}", unmarked(value), share))
+                shard = _shard_of(name, value, shards.get(id(parameter)))
+                state.update(_entries(f"{prefix}.{name}", unmarked(value), shard))
         return state
 
     @torch.no_grad()
@@ -70,11 +71,11 @@ class TrainingState:
                 f"{FORMAT})",
                 "Upgrade epweave",
             )
-        shares = ParallelModel.of(self._model).shares()
+        shards = ParallelModel.of(self._model).local_shards()
         extra = {}
         for key, value in local_state(self._model).items():
-            loaded = _loaded(state, f"model.{key}", value, shares.get(id(value)))
-            if key.rpartition(".")[2] == "_extra_state":
+            loaded = _loaded(state, f"model.{key}", value, shards.get(id(value)))
+            if is_extra_state(key):
                 extra[key] = loaded
         if extra:
             self._model.load_state_dict(extra, strict=False)
@@ -95,9 +96,9 @@ class TrainingState:
                 prefix
             )
             if state[f"{prefix}.started"]:
-                share = shares.get(id(parameter))
+                shard = shards.get(id(parameter))
                 optimizer.state[parameter] = {
-                    name: _loaded(state, f"{prefix}.{name}", value, _share_of(name, value, share))
+                    name: _loaded(state, f"{prefix}.{name}", value, _shard_of(name, value, shard))
                     for name, value in (values or _blank_state(optimizer, group, parameter)).items()
                 }
 
@@ -119,35 +120,35 @@ class TrainingState:
                         )
 
 
-def _entries(key: str, value: Any, share: Share | None) -> Iterator[tuple[str, Any]]:
+def _entries(key: str, value: Any, shard: LocalShard | None) -> Iterator[tuple[str, Any]]:
     if not isinstance(value, Tensor):
         yield key, (value,)  # Or the checkpoint would flatten a dict or a list into more keys.
-    elif share is None or share.full_shape is None:
+    elif shard is None or shard.full_shape is None:
         yield key, value.detach()
     else:
-        for at, expert in enumerate(share.experts):
-            yield f"{key}[{expert}]", value.detach()[at * share.rows : (at + 1) * share.rows]
+        for at, expert in enumerate(shard.experts):
+            yield f"{key}[{expert}]", value.detach()[at * shard.rows : (at + 1) * shard.rows]
 
 
-def _loaded(state: dict[str, Any], key: str, value: Any, share: Share | None) -> Any:
+def _loaded(state: dict[str, Any], key: str, value: Any, shard: LocalShard | None) -> Any:
     if not isinstance(value, Tensor):
         return state[key][0]
-    for name, view in _entries(key, value, share):
+    for name, view in _entries(key, value, shard):
         view.copy_(state[name])
     return value
 
 
-def _share_of(name: str, value: Any, share: Share | None) -> Share | None:
+def _shard_of(name: str, value: Any, shard: LocalShard | None) -> LocalShard | None:
     """How a value of an optimizer's state is sliced, given how its parameter is."""
-    if share is None or share.full_shape is None or not getattr(value, "ndim", 0):
+    if shard is None or shard.full_shape is None or not getattr(value, "ndim", 0):
         return None
-    if value.shape != share.tensor.shape:
+    if value.shape != shard.tensor.shape:
         raise refusal(
             "TrainingState",
-            f"the optimizer's `{name}` for `{share.name}` cannot be divided by expert",
+            f"the optimizer's `{name}` for `{shard.name}` cannot be divided by expert",
             "Use an optimizer that treats each element alone, such as AdamW or SGD",
         )
-    return share
+    return shard
 
 
 def _blank_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .._compat.torch import without_dispatch_modes
+from .._dispatch.watch import COMBINE, COMPUTE, DISPATCH
 from .._errors import refusal
-from .._experts.watch import COMBINE, COMPUTE, DISPATCH
-from .._launch import DIRECTIONS, Call, LaunchBoundary, Observer
+from .._launch import DIRECTIONS, LaunchBoundary, LaunchCall, Observer
 from .session import Session
 
 if TYPE_CHECKING:
@@ -174,8 +174,8 @@ class Dump(Session):
 
     def open_call(
         self, boundary: LaunchBoundary, direction: str, arguments: tuple[Any, ...]
-    ) -> Call:
-        return Call(
+    ) -> LaunchCall:
+        return LaunchCall(
             boundary.runtime_config, boundary.counters, _Recorder(self, boundary, direction)
         )
 
@@ -207,7 +207,7 @@ class Dump(Session):
         if self._open is None or self._full:
             return []
         # Selective checkpointing must not count these operations.
-        with _disable_current_modes():
+        with without_dispatch_modes():
             part = pick(tensor.detach()) if pick else tensor.detach()
             if self._room is not None:
                 if part.nbytes > self._room:
@@ -225,7 +225,7 @@ class Dump(Session):
         tensors, self.pending = self.pending, []
         if tensors and self._open is not None:
             try:
-                with _disable_current_modes():
+                with without_dispatch_modes():
                     self._open.add(tensors)
             except OSError as error:
                 self._abandon(error)

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from .._launch import Call, LaunchBoundary, Metadata, Observer
+from .._compat.torch import is_in_backward, is_profiling
+from .._launch import LaunchBoundary, LaunchCall, Metadata, Observer
 from .session import Session
 from .traces import FORMAT, KIND, trace_path
 
@@ -81,7 +82,7 @@ class _Timer(Observer):
         self._marks = [clock.mark()]  # The call's start, each span's, and the end.
         self._direction = direction
         self._launch: dict[str, Any] = {"step": step}
-        if direction == "forward" and torch._C._current_graph_task_id() >= 0:
+        if direction == "forward" and is_in_backward():
             self._launch["recomputed"] = True
         self._range: Any = None  # The open span, as torch.profiler knows it.
 
@@ -91,7 +92,7 @@ class _Timer(Observer):
         self._spans.append([stage, expert, rows, size])
         self._marks.append(self._clock.mark())
         self._end_range()
-        if torch.autograd._profiler_enabled():
+        if is_profiling():
             where = f"{self._metadata.graph.layer} {self._direction}"
             self._range = torch.profiler.record_function(
                 f"epweave: {self._title(stage, expert)} ({where})"
@@ -158,11 +159,11 @@ class Profiler(Session):
 
     def open_call(
         self, boundary: LaunchBoundary, direction: str, arguments: tuple[Any, ...]
-    ) -> Call:
+    ) -> LaunchCall:
         metadata = boundary.metadata
         self._layers.setdefault(metadata.graph.layer, metadata)
         timer = _Timer(self, metadata, direction, self._clock_for(arguments), self._step)
-        return Call(boundary.runtime_config, boundary.counters, timer)
+        return LaunchCall(boundary.runtime_config, boundary.counters, timer)
 
     def keep(self, timer: _Timer) -> None:
         if self._window is not None and not self._broken:

@@ -1,1 +1,1 @@
-"""Sets of experts at run time: each turns a call into parcels, and serves those that arrive."""
+"""Sharded sets of experts at run time: listed, stacked, and under tensor parallelism."""

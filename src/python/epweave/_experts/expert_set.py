@@ -1,4 +1,4 @@
-"""One sharded set of experts at run time: it turns parcels into an exchange and launches it."""
+"""One sharded set of experts at run time: it turns chunks into an exchange and launches it."""
 
 from __future__ import annotations
 
@@ -12,29 +12,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._dispatch.exchange import ChunkSpec, CombineResult, Exchange, Executor, Spec, TokenChunk
+from .._dispatch.watch import COMBINE, DISPATCH, STAGES, WAIT, Watch
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
-from .._ranks.channel import FORWARD, Channel, Header, Meeting
+from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
-from .exchange import Delivery, Exchange, Executor, Expected, Parcel, Spec
-from .watch import COMBINE, DISPATCH, STAGES, WAIT, Watch
 
 
-class Terms(NamedTuple):
+class CallSettings(NamedTuple):
     """What all ranks that bring a call must agree on, and all that a helper needs to serve it."""
 
     device: str
     autocast: torch.dtype | None
-    form: Hashable  # How the experts are called. Its meaning is the subclass's.
+    signature: Hashable  # How the experts are called. Its meaning is the subclass's.
 
     @classmethod
-    def now(cls, device: torch.device, form: Hashable = None) -> Terms:
+    def now(cls, device: torch.device, signature: Hashable = None) -> CallSettings:
         on = torch.is_autocast_enabled(device.type)
-        return cls(device.type, torch.get_autocast_dtype(device.type) if on else None, form)
+        return cls(device.type, torch.get_autocast_dtype(device.type) if on else None, signature)
 
     def applied(self) -> contextlib.AbstractContextManager[Any]:
-        if Terms.now(torch.device(self.device), self.form) == self:
+        if CallSettings.now(torch.device(self.device), self.signature) == self:
             return contextlib.nullcontext()
         return torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
 
@@ -66,39 +66,45 @@ class ExpertSet(abc.ABC):
         )
 
     @abc.abstractmethod
-    def serve(self, terms: Terms, parcels: Sequence[Parcel], watch: Watch) -> list[Tensor]:
+    def serve(
+        self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
+    ) -> list[Tensor]:
         """Runs this rank's experts."""
 
     @abc.abstractmethod
     def predict(
-        self, terms: Terms, outgoing: Sequence[Parcel], backward: bool
+        self, settings: CallSettings, outgoing: Sequence[TokenChunk], backward: bool
     ) -> list[Spec] | None:
         """See `Exchange.replies`."""
 
     def exchange(
         self,
-        terms: Terms | None = None,
-        outgoing: Sequence[Parcel] = (),
+        settings: CallSettings | None = None,
+        outgoing: Sequence[TokenChunk] = (),
         loads: Sequence[int] = (),
         watch: Watch | None = None,
-    ) -> Delivery:
-        """Has each parcel served by its owner. With no arguments, only joins in. Collective.
+    ) -> CombineResult:
+        """Has each chunk served by its owner. With no arguments, only joins in. Collective.
 
         A caller that has opened the launch itself passes its `watch`.
         """
         if watch is not None:
-            return self._exchange(watch, terms, outgoing, loads)
-        with self.boundary.launch("forward", self._device(terms, outgoing)) as call:
-            delivery = self._exchange(Watch(self.boundary, call), terms, outgoing, loads)
+            return self._exchange(watch, settings, outgoing, loads)
+        with self.boundary.launch("forward", self._device(settings, outgoing)) as call:
+            combined = self._exchange(Watch(self.boundary, call), settings, outgoing, loads)
             if call.observer is not None and call.observer.wants_tensors:
-                for parcel, result in zip(outgoing, delivery.results, strict=True):
-                    call.observer.see(DISPATCH, "input", parcel.tensors[0], parcel.expert)
-                    call.observer.see(COMBINE, "output", result, parcel.expert)
-        return delivery
+                for chunk, result in zip(outgoing, combined.results, strict=True):
+                    call.observer.see(DISPATCH, "input", chunk.tensors[0], chunk.expert)
+                    call.observer.see(COMBINE, "output", result, chunk.expert)
+        return combined
 
     def _exchange(
-        self, watch: Watch, terms: Terms | None, outgoing: Sequence[Parcel], loads: Sequence[int]
-    ) -> Delivery:
+        self,
+        watch: Watch,
+        settings: CallSettings | None,
+        outgoing: Sequence[TokenChunk],
+        loads: Sequence[int],
+    ) -> CombineResult:
         watch.enter(WAIT)
         announced: list[list[Any]] = [[] for _ in range(self.channel.size)]
         backward = False
@@ -111,30 +117,32 @@ class ExpertSet(abc.ABC):
             # A trainable router counts too: checkpointing repeats the exchange for its sake, on
             # the ranks that had rows, and the others must do the same.
             backward = any(p.requires_grad for block in self.blocks for p in block.parameters())
-        travels = any(parcel.peer != self.channel.rank for parcel in outgoing)
-        body = terms, travels, recording, self.weights.module.training
-        meeting = self.channel.meet(Header(FORWARD, self.block, 0, backward, body), announced)
-        delivery = self._run(meeting, list(outgoing), loads, watch)
+        travels = any(chunk.peer != self.channel.rank for chunk in outgoing)
+        body = settings, travels, recording, self.weights.module.training
+        headers = self.channel.sync_header(
+            Header(FORWARD, self.block, 0, backward, body), announced
+        )
+        combined = self._run(headers, list(outgoing), loads, watch)
         for listener in self.listeners:
-            listener.exchanged(delivery.token)
-        return delivery
+            listener.exchanged(combined.anchor)
+        return combined
 
-    def assist(self, meeting: Meeting) -> None:
+    def assist(self, headers: GroupHeaders) -> None:
         with torch.no_grad(), self.boundary.launch("forward", self._device(None, ())) as call:
-            self._run(meeting, [], (), Watch(self.boundary, call))
+            self._run(headers, [], (), Watch(self.boundary, call))
 
     def _run(
-        self, meeting: Meeting, outgoing: list[Parcel], loads: Sequence[int], watch: Watch
-    ) -> Delivery:
-        present = [header for header in meeting.headers if header is not None]
+        self, headers: GroupHeaders, outgoing: list[TokenChunk], loads: Sequence[int], watch: Watch
+    ) -> CombineResult:
+        present = [header for header in headers.headers if header is not None]
         offers, travels, recording, training = zip(*(h.body for h in present), strict=True)
-        # Equal headers arrive as one object, which saves hashing a form for every rank.
+        # Equal headers arrive as one object, which saves hashing a signature for every rank.
         offered = set({id(offer): offer for offer in offers}.values()) - {None}
         backward = any(header.backward for header in present)
-        if not offered:  # The token lets a loss made of nothing but empty batches go backward.
-            return Delivery([], torch.empty(0, requires_grad=True) if backward else None)
+        if not offered:  # The anchor lets a loss made of nothing but empty batches go backward.
+            return CombineResult([], torch.empty(0, requires_grad=True) if backward else None)
         self._check_agreement(offered, backward and not all(recording), set(training))
-        (terms,) = offered
+        (settings,) = offered
         self.channel.exchanges += 1
         if watch.call.observer is not None:
             watch.call.observer.note(self.channel.exchanges, list(loads))
@@ -143,18 +151,18 @@ class ExpertSet(abc.ABC):
             label=self.label,
             block=self.block,
             serial=self.channel.exchanges,
-            device=self._device(terms, outgoing),
+            device=self._device(settings, outgoing),
             backward=backward,
             travels=any(travels),
             outgoing=outgoing,
             rows_sent=sum(p.rows for p in outgoing if p.peer != self.channel.rank),
             incoming=[
-                Expected(peer, expert, tuple(Spec(*spec) for spec in specs), rows)
-                for peer, announced in enumerate(meeting.private)
+                ChunkSpec(peer, expert, tuple(Spec(*spec) for spec in specs), rows)
+                for peer, announced in enumerate(headers.private)
                 for expert, specs, rows in announced or ()
             ],
-            serve=functools.partial(self._serve_on, terms, watch),
-            replies=self.predict(terms, outgoing, backward),
+            serve=functools.partial(self._serve_on, settings, watch),
+            replies=self.predict(settings, outgoing, backward),
             before_backward=self.undo_averaging,
             watch=watch,
         )
@@ -167,7 +175,9 @@ class ExpertSet(abc.ABC):
         owners = tuple(ranks[owner] for owner in self.placement.owners)
         return LaunchGraph(self.name.removesuffix(inner).rstrip("."), STAGES, owners, ranks)
 
-    def _check_agreement(self, offered: set[Terms], mixed_grad: bool, training: set[bool]) -> None:
+    def _check_agreement(
+        self, offered: set[CallSettings], mixed_grad: bool, training: set[bool]
+    ) -> None:
         if len(offered) > 1:
             cause = "call the experts with different kinds of argument, dtypes or autocast"
         elif mixed_grad:
@@ -178,13 +188,17 @@ class ExpertSet(abc.ABC):
             return
         raise refusal(self.label, f"the ranks {cause}", "Run the model the same way on every rank")
 
-    def _serve_on(self, terms: Terms, watch: Watch, parcels: Sequence[Parcel]) -> list[Tensor]:
-        with terms.applied():
-            return self.serve(terms, parcels, watch) if parcels else []
+    def _serve_on(
+        self, settings: CallSettings, watch: Watch, chunks: Sequence[TokenChunk]
+    ) -> list[Tensor]:
+        with settings.applied():
+            return self.serve(settings, chunks, watch) if chunks else []
 
-    def _device(self, terms: Terms | None, outgoing: Sequence[Parcel]) -> torch.device:
+    def _device(
+        self, settings: CallSettings | None, outgoing: Sequence[TokenChunk]
+    ) -> torch.device:
         own = outgoing[0].tensors[0] if outgoing else next(self.weights.module.parameters(), None)
-        return torch.device(terms.device if terms else "cpu") if own is None else own.device
+        return torch.device(settings.device if settings else "cpu") if own is None else own.device
 
     def undo_averaging(self) -> None:
         """More is about to be added to averaged gradients, so they become sums again."""

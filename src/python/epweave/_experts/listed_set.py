@@ -11,13 +11,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._compat.torch import submodules, version_of
+from .._dispatch.exchange import TokenChunk
+from .._dispatch.watch import COMPUTE, Watch
 from .._errors import refusal
+from .._probes.listed import is_watched, treats_rows_apart
+from .._probes.probe_modules import structure_key
 from .._sharding.listed_weights import ListedWeights
-from .exchange import Parcel
-from .expert_set import ExpertSet, Terms
-from .row_probe import is_watched, treats_rows_apart
-from .stand_ins import likeness
-from .watch import COMPUTE, Watch
+from .expert_set import CallSettings, ExpertSet
 
 
 class ListedSet(ExpertSet):
@@ -25,27 +26,29 @@ class ListedSet(ExpertSet):
 
     def numbers(self) -> dict[int, int | None]:
         """Each member's expert number by its id, or None for one that every rank has."""
-        members = self.weights.module._modules
+        members = submodules(self.weights.module)
         numbers: dict[int, int | None] = {id(member): None for member in members.values()}
         numbers.update((id(members[key]), e) for e, key in enumerate(self.weights.keys))
         return numbers
 
-    def serve(self, terms: Terms, parcels: Sequence[Parcel], watch: Watch) -> list[Tensor]:
+    def serve(
+        self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
+    ) -> list[Tensor]:
         groups: dict[int, list[int]] = {}
-        for at, parcel in enumerate(parcels):
-            assert parcel.expert is not None
-            groups.setdefault(parcel.expert, []).append(at)
+        for at, chunk in enumerate(chunks):
+            assert chunk.expert is not None
+            groups.setdefault(chunk.expert, []).append(at)
         outputs: dict[int, Tensor] = {}
         for number, places in groups.items():
             expert = self.weights[self.weights.keys[number]]
-            served = [parcels[at] for at in places]
-            watch.enter(COMPUTE, number, sum(parcel.rows for parcel in served))
-            inputs = [self._input_of(parcel) for parcel in served]
-            if self._may_join(terms, expert, inputs):
+            served = [chunks[at] for at in places]
+            watch.enter(COMPUTE, number, sum(chunk.rows for chunk in served))
+            inputs = [self._input_of(chunk) for chunk in served]
+            if self._may_join(settings, expert, inputs):
                 pieces = self.call(expert, torch.cat(inputs)).split([len(x) for x in inputs])
                 # This rank's own pieces reach the caller, who may change them in place.
                 results = tuple(
-                    piece.clone() if parcels[at].peer == self.channel.rank else piece
+                    piece.clone() if chunks[at].peer == self.channel.rank else piece
                     for at, piece in zip(places, pieces, strict=True)
                 )
             else:
@@ -53,46 +56,50 @@ class ListedSet(ExpertSet):
             if watch.call.observer is not None:
                 self._show(watch, served, inputs, results)
             outputs.update(zip(places, results, strict=True))
-        return [outputs[at] for at in range(len(parcels))]
+        return [outputs[at] for at in range(len(chunks))]
 
-    def _input_of(self, parcel: Parcel) -> Tensor:
+    def _input_of(self, chunk: TokenChunk) -> Tensor:
         """As with rows that travelled, its gradient is that of this one call."""
-        x = parcel.tensors[0]
-        return x.view_as(x) if parcel.peer == self.channel.rank and x.requires_grad else x
+        x = chunk.tensors[0]
+        return x.view_as(x) if chunk.peer == self.channel.rank and x.requires_grad else x
 
     def _show(
         self,
         watch: Watch,
-        served: Sequence[Parcel],
+        served: Sequence[TokenChunk],
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
         observer, expert = watch.call.observer, served[0].expert
         assert observer is not None
-        rows = sum(parcel.rows for parcel in served)
-        for parcel, x, y in zip(served, inputs, outputs, strict=True):
-            observer.see(COMPUTE, "input", x, expert, self.channel.ranks[parcel.peer])
-            observer.see(COMPUTE, "output", y, expert, self.channel.ranks[parcel.peer])
+        rows = sum(chunk.rows for chunk in served)
+        for chunk, x, y in zip(served, inputs, outputs, strict=True):
+            observer.see(COMPUTE, "input", x, expert, self.channel.ranks[chunk.peer])
+            observer.see(COMPUTE, "output", y, expert, self.channel.ranks[chunk.peer])
             if y.grad_fn is not None:  # Where autograd comes to this expert.
                 y.grad_fn.register_prehook(lambda _: watch.enter(COMPUTE, expert, rows))
 
-    def _may_join(self, terms: Terms, expert: nn.Module, inputs: Sequence[Tensor]) -> bool:
+    def _may_join(
+        self, settings: CallSettings, expert: nn.Module, inputs: Sequence[Tensor]
+    ) -> bool:
         if len(inputs) < 2 or inputs[0].dim() != 2:
             return False
         kinds = {(x.shape[1:], x.dtype, x.requires_grad) for x in inputs}
         if len(kinds) > 1 or is_watched(expert):
             return False
-        key = terms, inputs[0].shape[1:], inputs[0].dtype, likeness(expert)
+        key = settings, inputs[0].shape[1:], inputs[0].dtype, structure_key(expert)
         if key not in self.findings:
             self.findings[key] = treats_rows_apart(expert, inputs[0])
         return bool(self.findings[key])
 
-    def predict(self, terms: Terms, outgoing: Sequence[Parcel], backward: bool) -> None:
+    def predict(
+        self, settings: CallSettings, outgoing: Sequence[TokenChunk], backward: bool
+    ) -> None:
         return None
 
     def call(self, expert: nn.Module, x: Tensor) -> Tensor:
         x = versioned(x)
-        version = x._version
+        version = version_of(x)
         y = expert(x)
         if not isinstance(y, Tensor):
             raise refusal(
@@ -100,7 +107,7 @@ class ListedSet(ExpertSet):
                 f"{type(expert).__name__} returned a {type(y).__name__}, not a tensor",
                 "Have each expert return one tensor",
             )
-        if x._version != version:
+        if version_of(x) != version:
             raise refusal(
                 self.label,
                 f"{type(expert).__name__} changed its input in place, which its caller cannot see "

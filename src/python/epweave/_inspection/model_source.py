@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._compat.transformers import from_config
 from .._errors import refusal
 
 
@@ -83,7 +84,7 @@ class ModelSource:
             cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         else:
             cls = transformers.MODEL_MAPPING[type(config)]
-        model: nn.Module = cls._from_config(config)
+        model: nn.Module = from_config(cls, config)
         return model
 
     def home_of(self, imported: str) -> Path:

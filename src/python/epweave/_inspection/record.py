@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from .._errors import ExpertParallelError, refusal
-from .._sharding.blocks import weights_of
-from .._sharding.freshness import explained_blocks, source_name
+from .._setup.blocks import weights_of
+from .._setup.freshness import explained_blocks, source_name
 from .model_source import ModelSource, add_model_argument
 from .settings import declarations_for
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+
+from .._compat.torch import is_dropout, pytree
 
 Tensors = dict[str, Tensor | None]
 
@@ -17,7 +18,7 @@ def prepare(model: nn.Module, *, randomise: bool) -> nn.Module:
     """Dropout in an expert draws from its owner's stream, so it could never match."""
     model.float()
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if is_dropout(module):
             module.p = 0.0
     with torch.no_grad():
         for parameter in model.parameters():

@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat.transformers import use_eager_attention
 from .._errors import refusal
 from .._parallel_model import ParallelModel
-from .._parallelize import apply, place_evenly
 from .._ranks.layout import world_layout
 from .._ranks.placement import Placement
-from .._sharding import freshness
-from .._sharding.blocks import FoundSet
+from .._setup import freshness
+from .._setup.blocks import FoundSet
+from .._setup.parallelize import apply, place_evenly
 from .._training.gradients import reduce_gradients
 from . import trial
 from .model_source import Built, ModelSource
@@ -106,7 +107,7 @@ def _build(source: ModelSource, config: dict[str, Any] | None) -> Built:
     if config is None:
         return source.build()
     small = type(source.config()).from_dict(copy.deepcopy(config))
-    small._attn_implementation = "eager"
+    use_eager_attention(small)
     return source.build(small)
 
 
@@ -187,12 +188,12 @@ def _leave_last_rank_idle(found: FoundSet, size: int) -> Placement:
 def _local_gradients(model: nn.Module, whole: Tensors) -> Tensors:
     """The part of each of one process's gradients that this rank should have."""
     sets = ParallelModel.of(model).sets
-    shares = {id(share.tensor): share for each in sets for share in each.weights.shares()}
+    shards = {id(shard.tensor): shard for each in sets for shard in each.weights.local_shards()}
     local = {}
     for name, parameter in model.named_parameters():
-        gradient, share = whole[name], shares.get(id(parameter))
-        if gradient is not None and share is not None and share.full_shape is not None:
-            gradient = gradient.unflatten(0, (-1, share.rows))[list(share.experts)].flatten(0, 1)
+        gradient, shard = whole[name], shards.get(id(parameter))
+        if gradient is not None and shard is not None and shard.full_shape is not None:
+            gradient = gradient.unflatten(0, (-1, shard.rows))[list(shard.experts)].flatten(0, 1)
         local[f"{name}.grad"] = gradient
     return local
 

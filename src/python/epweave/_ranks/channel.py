@@ -1,6 +1,6 @@
 """The ranks of one expert group, and the headers by which they stay in step.
 
-Whenever a rank is about to move rows, it first calls `Channel.meet` with a header that says
+Whenever a rank is about to move rows, it first calls `Channel.sync_header` with a header that says
 where it is. Headers travel on a CPU (gloo) group, so they cost no device synchronisation, and a
 missing rank is an exception and not an abort. Every rank sees every header, so all of them reach
 the same verdict: go ahead, help a rank that is elsewhere, or raise.
@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from .._errors import ExpertParallelError, refusal
 
-# The stages that `meet` itself acts on. Any other text is a stage that all ranks must share.
+# The stages that `sync_header` itself acts on. Any other text is a stage that all ranks must share.
 FORWARD = "forward"
 DONE = "the end of its work"
 FAILED = "failed"
@@ -37,7 +37,7 @@ class Header(NamedTuple):
     body: Any = None
 
 
-class Meeting(NamedTuple):
+class GroupHeaders(NamedTuple):
     """By rank: its header and what it told this rank alone. None where a rank only helps."""
 
     headers: list[Header | None]
@@ -47,7 +47,7 @@ class Meeting(NamedTuple):
 class Helpable(Protocol):
     label: str
 
-    def assist(self, meeting: Meeting) -> None:
+    def assist(self, meeting: GroupHeaders) -> None:
         """Serves the other ranks' rows in an exchange to which this rank brings none."""
 
 
@@ -69,7 +69,7 @@ class Channel:
         self.next_block += 1
         return self.next_block - 1
 
-    def meet(self, header: Header, private: Sequence[Any] | None = None) -> Meeting:
+    def sync_header(self, header: Header, private: Sequence[Any] | None = None) -> GroupHeaders:
         """Returns once the group is at `header`'s stage and block. `private[r]` goes to rank r.
 
         When no backward pass will follow, ranks at different blocks take turns, and those that
@@ -81,11 +81,11 @@ class Channel:
                 if other.stage == FAILED:
                     raise ExpertParallelError(f"{other.body} (raised on rank {rank})")
             if all(other[:3] == header[:3] for other in headers):
-                return Meeting(list(headers), told)
+                return GroupHeaders(list(headers), told)
             if any(other.stage not in (FORWARD, DONE) or other.backward for other in headers):
                 raise self._out_of_step(headers)
             block = min(other.block for other in headers if other.stage == FORWARD)
-            meeting = Meeting(
+            meeting = GroupHeaders(
                 [other if other.block == block else None for other in headers],
                 [part if h.block == block else None for h, part in zip(headers, told, strict=True)],
             )
@@ -94,7 +94,7 @@ class Channel:
             self.sets[block].assist(meeting)
 
     def fail(self, where: str, error: Exception) -> NoReturn:
-        """Raises `error` here, and its text on the ranks that are waiting in `meet`."""
+        """Raises `error` here, and its text on the ranks that are waiting in `sync_header`."""
         text = str(error)
         if not isinstance(error, ExpertParallelError):
             text = f"{where}: {type(error).__name__}: {text}"
@@ -104,7 +104,7 @@ class Channel:
 
     @contextlib.contextmanager
     def sharing_errors(self, where: str) -> Iterator[None]:
-        """For local work that comes just before a `meet`."""
+        """For local work that comes just before a `sync_header`."""
         try:
             yield
         except Exception as error:

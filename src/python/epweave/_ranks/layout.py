@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from .._compat.torch import timeout_of
 from .._errors import ExpertParallelError, refusal
 from .channel import Channel
 from .mesh import Grid, axis_sizes, grid_of, neighbours
@@ -146,9 +147,10 @@ def own_group(
     groups: Sequence[Sequence[int]], timeout: timedelta | None, backend: str | None = None
 ) -> dist.ProcessGroup:
     _pause_at_exit()
+    timeout = timeout or timeout_of(dist.group.WORLD)  # New groups do not inherit it.
     group: dist.ProcessGroup
     group, _ = dist.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call, unused-ignore]
-        [list(ranks) for ranks in groups], timeout=timeout or _world_timeout(), backend=backend
+        [list(ranks) for ranks in groups], timeout=timeout, backend=backend
     )
     return group
 
@@ -160,13 +162,3 @@ def _pause_at_exit() -> None:
     past `destroy_process_group`, and nothing tells when they are idle, so they get a moment.
     """
     atexit.register(time.sleep, 0.1)
-
-
-def _world_timeout() -> timedelta | None:
-    """What the user gave `init_process_group`, which new groups do not inherit."""
-    world: Any = dist.group.WORLD
-    try:
-        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):
-        return None
-    return timeout

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat.torch import devices_of
 from .._errors import refusal
 from .layout import Layout
 
@@ -42,7 +43,7 @@ def copy_from_first_rank(label: str, tensors: Sequence[Tensor], group: dist.Proc
     for tensor, different in zip(tensors, differing(label, tensors, group), strict=True):
         if different:
             # Weights may still be on the CPU when the group has only an accelerator's backend.
-            staged = tensor.to(carrier(group, tensor.device)).contiguous()
+            staged = tensor.to(comm_device(group, tensor.device)).contiguous()
             dist.broadcast(as_bytes(staged), dist.get_global_rank(group, 0), group=group)
             tensor.copy_(staged)
 
@@ -63,9 +64,9 @@ def differing(label: str, tensors: Sequence[Tensor], group: dist.ProcessGroup) -
     return [len(set(sums)) > 1 for sums in zip(*(sums for _, sums in everyone), strict=True)]
 
 
-def carrier(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+def comm_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """`device` if the group can send from it, and otherwise one from which it can."""
-    supported: list[torch.device] = group._device_types
+    supported = devices_of(group)
     return device if any(device.type == other.type for other in supported) else supported[0]
 
 

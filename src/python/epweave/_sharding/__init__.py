@@ -1,1 +1,1 @@
-"""Finds a model's rewritten blocks, and leaves each rank only its own experts."""
+"""Each rank's part of the experts' weights. Nothing here communicates."""

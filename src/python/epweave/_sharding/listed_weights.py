@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from .._compat.torch import submodules
 from .._errors import ExpertParallelError, RemoteAttributeError, refusal
 from .._ranks.placement import Placement
-from .weights import Share, named_tensors
+from .weights import LocalShard, named_tensors
 
 
 class RemoteExpert(nn.Module):
@@ -40,13 +41,13 @@ class ListedWeights:
     def __init__(self, module: nn.Module, label: str, *, is_block: bool) -> None:
         self.module = module
         self.label = label
-        if any(member is None for member in module._modules.values()):
+        if any(member is None for member in submodules(module).values()):
             raise refusal(
                 label,
                 "some experts are None, so the model already shards them itself",
                 "Build it with its own expert parallelism off (ep_size=1)",
             )
-        keys = [key for key in module._modules if any(True for _ in named_tensors(self[key]))]
+        keys = [key for key in submodules(module) if any(True for _ in named_tensors(self[key]))]
         if is_block:  # Its router and shared experts are members too, under plain names.
             keys = [key for key in keys if key[-1].isdigit()] or keys
         self.keys = keys  # By expert number. Members without state have none, and stay.
@@ -54,8 +55,7 @@ class ListedWeights:
         self.local: tuple[int, ...] = ()
 
     def __getitem__(self, key: str) -> nn.Module:
-        member = self.module._modules[key]
-        assert member is not None
+        member: nn.Module = submodules(self.module)[key]
         return member
 
     def claims(self, placement: Placement) -> Iterator[tuple[str, Tensor, object]]:
@@ -67,12 +67,12 @@ class ListedWeights:
         self.local = placement.held[rank]
         for key, owner in zip(self.keys, placement.owners, strict=True):
             if owner != rank:
-                self.module._modules[key] = RemoteExpert(self.label, key, owner).train(
+                submodules(self.module)[key] = RemoteExpert(self.label, key, owner).train(
                     self[key].training
                 )
 
-    def shares(self) -> Iterator[Share]:
+    def local_shards(self) -> Iterator[LocalShard]:
         for expert in self.local:
             key = self.keys[expert]
             for name, tensor in named_tensors(self[key]):
-                yield Share(f"{key}.{name}", tensor, (expert,))
+                yield LocalShard(f"{key}.{name}", tensor, (expert,))

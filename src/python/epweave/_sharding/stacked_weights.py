@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from .._errors import refusal
 from .._ranks.placement import Placement
-from .veil import Veil
-from .weights import Share, named_tensors
+from .access_guard import ShardAccessGuard
+from .weights import LocalShard, named_tensors
 
 _COUNT_NAME = re.compile(r"expert|^(num_|n_)?groups$|^_?(n|e|num)$", re.IGNORECASE)
 _NOT_A_COUNT = re.compile(r"size|dim|width|top|per_tok|shared|capacity|active|features")
@@ -54,7 +54,9 @@ class StackedWeights:
                     f"`{name}` is a {type(tensors[name].data).__name__}, which cannot be sliced",
                     "Call parallelize before quantising or sharding the experts in another way",
                 )
-        self.veil = Veil(label, module, {name: shape for name, (shape, _) in self.stacked.items()})
+        self.guard = ShardAccessGuard(
+            label, module, {name: shape for name, (shape, _) in self.stacked.items()}
+        )
         self.counts = [count for count in named if count[-1] in lengths or count[-1] > self.count]
         # Tables of numbers (a permutation, say) mean something, so the probe needs the real ones.
         self.tables = {
@@ -92,13 +94,13 @@ class StackedWeights:
 
     def shard(self, placement: Placement, rank: int, done: set[int]) -> None:
         self.local = placement.held[rank]
-        for share in self.shares():
-            tensor = share.tensor
+        for shard in self.local_shards():
+            tensor = shard.tensor
             if id(tensor) in done:
                 continue
             done.add(id(tensor))
-            by_expert = tensor.detach().unflatten(0, (-1, share.rows))
-            kept = by_expert[list(share.experts)].flatten(0, 1)
+            by_expert = tensor.detach().unflatten(0, (-1, shard.rows))
+            kept = by_expert[list(shard.experts)].flatten(0, 1)
             # The object stays, for the sake of ties and optimizers. Passing through another dtype
             # makes autograd forget the old shape, which a graph that is still alive would pin.
             tensor.grad = None
@@ -107,12 +109,12 @@ class StackedWeights:
             tensor.data = kept
         self._guard_forward()
 
-    def shares(self) -> Iterator[Share]:
+    def local_shards(self) -> Iterator[LocalShard]:
         for name, tensor in named_tensors(self.module):
             if name in self.stacked:
                 shape, rows = self.stacked[name]
                 experts = tuple(e for e in self.local if e < shape[0] // rows)
-                yield Share(name, tensor, experts, shape, rows)
+                yield LocalShard(name, tensor, experts, shape, rows)
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the module, hooks and all, on locally numbered experts."""
@@ -122,7 +124,7 @@ class StackedWeights:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Lets the module be called, as one that has only the local experts."""
-        with self.veil.lifted(), self.recounted(self.module, self.local):
+        with self.guard.lifted(), self.recounted(self.module, self.local):
             self.inside = True
             try:
                 yield

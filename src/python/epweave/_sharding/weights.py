@@ -1,6 +1,6 @@
 """What it means to shard a set of experts, apart from how tokens reach them.
 
-`ListedWeights` and `StackedWeights` implement this. Loaders and checkpoints need only `shares`.
+`ListedWeights` and `StackedWeights` implement this. Checkpoints need only `local_shards`.
 Both work on the meta device and need no process group.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._ranks.placement import Placement
 
 
-class Share(NamedTuple):
+class LocalShard(NamedTuple):
     """A parameter or buffer that this rank holds for its own experts."""
 
     name: str  # Relative to the set's module, and the same as before sharding.
@@ -37,7 +37,7 @@ class Weights(Protocol):
     def shard(self, placement: Placement, rank: int, done: set[int]) -> None:
         """Drops what other ranks hold. `done` has the ids of tied tensors already cut."""
 
-    def shares(self) -> Iterator[Share]:
+    def local_shards(self) -> Iterator[LocalShard]:
         """After sharding: read from the module as it is now, so later adapters are included."""
 
 

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .._compat.torch import multiply_all, norms_of
 from .._errors import refusal
 from .._parallel_model import ParallelModel, expert_parameters
-from .._ranks.replicas import carrier
+from .._ranks.replicas import comm_device
 
 
 @torch.no_grad()
@@ -43,11 +44,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
             alike.setdefault(key, []).append(gradient)
 
     some = next(model.parameters(), torch.empty(0))
-    device = carrier(layout.data, some.device)
+    device = comm_device(layout.data, some.device)
     parts = [torch.zeros(1, dtype=torch.float64, device=device)]
     for (copies, _, dtype), gradients in alike.items():
         wide = torch.promote_types(dtype, torch.float32)
-        norms = torch.stack(torch._foreach_norm(gradients, norm_type, dtype=wide)).to(parts[0])
+        norms = torch.stack(norms_of(gradients, norm_type, wide)).to(parts[0])
         parts.append(norms if norm_type == math.inf else norms**norm_type / copies)
     combine = torch.amax if norm_type == math.inf else torch.sum
     own = combine(torch.cat(parts), 0, keepdim=True)
@@ -62,5 +63,5 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
 
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for (_, where, _), gradients in alike.items():
-        torch._foreach_mul_(gradients, scale.to(where))
+        multiply_all(gradients, scale.to(where))
     return norm.to(device)

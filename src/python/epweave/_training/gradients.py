@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._experts.expert_set import ExpertSet
 from .._parallel_model import ParallelModel
 from .._ranks.channel import Header
-from .._ranks.replicas import carrier
+from .._ranks.replicas import comm_device
 from .dense import reduce_dense
 
 _BUCKET_BYTES = 16 << 20
@@ -28,15 +28,15 @@ def reduce_gradients(model: nn.Module) -> None:
     experts: dict[Tensor, ExpertSet] = {}
     slices = []
     for expert_set in sets:
-        for share in expert_set.weights.shares():
-            if isinstance(share.tensor, nn.Parameter) and share.tensor not in experts:
-                experts[share.tensor] = expert_set
-                if share.full_shape is not None:
-                    slices.append(share.tensor)
+        for shard in expert_set.weights.local_shards():
+            if isinstance(shard.tensor, nn.Parameter) and shard.tensor not in experts:
+                experts[shard.tensor] = expert_set
+                if shard.full_shape is not None:
+                    slices.append(shard.tensor)
 
     # One process gives a stacked weight one gradient, with zeros for its idle experts.
     header = Header("reduce_gradients", body=[part.grad is not None for part in slices])
-    everyone = [other.body for other in layout.channel.meet(header).headers if other]
+    everyone = [other.body for other in layout.channel.sync_header(header).headers if other]
     for part, *used in zip(slices, *everyone, strict=True):
         if part.grad is None and any(used):
             part.grad = torch.zeros_like(part)
@@ -58,7 +58,7 @@ def average(parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
     if not parameters or group.size() == 1:
         return
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.uint8)
-    used = used.to(carrier(group, used.device))
+    used = used.to(comm_device(group, used.device))
     dist.all_reduce(used, dist.ReduceOp.MAX, group=group)
     gradients = []
     for parameter, anywhere in zip(parameters, used.tolist(), strict=True):

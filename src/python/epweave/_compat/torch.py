@@ -1,0 +1,179 @@
+"""Private names of torch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree
+
+from . import defined_in
+
+__all__ = ["pytree"]
+
+# Tensors and autograd.
+
+
+@defined_in("torch._C")
+def version_of(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+@defined_in("torch._C")
+def plain_torch_function() -> Any:
+    """A `__torch_function__` by which a subclass's results are plain tensors."""
+    return torch._C._disabled_torch_function_impl
+
+
+@defined_in("torch._C._VariableFunctions")
+def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+@defined_in("torch._C._VariableFunctions")
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+@defined_in("torch._C")
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+@defined_in("torch.autograd.variable")
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the backward pass that is under way ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@defined_in("torch.autograd")
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@defined_in("torch.utils._python_dispatch")
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hides operations from selective checkpointing, which counts on seeing the same ones twice."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    hidden: contextlib.AbstractContextManager[Any] = _disable_current_modes()
+    return hidden
+
+
+# Modules. These tables keep None and repeated entries, which the public iterators drop.
+
+
+@defined_in("torch.nn.modules.module")
+def submodules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+@defined_in("torch.nn.modules.module")
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+@defined_in("torch.nn.modules.module")
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+@defined_in("torch.nn.modules.module")
+def has_call_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+@defined_in("torch.nn.modules.module")
+def drop_hooks(module: nn.Module) -> None:
+    """For a shallow copy: the tables are replaced and not cleared. It is uncompiled too."""
+    state = vars(module)
+    state.update({key: type(value)() for key, value in state.items() if key.endswith("hooks")})
+    state.pop("_compiled_call_impl", None)
+
+
+@defined_in("torch.nn.modules.module")
+def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    module._register_state_dict_hook(hook)
+
+
+@defined_in("torch.nn.modules.dropout")
+def is_dropout(module: nn.Module) -> TypeGuard[nn.Dropout]:
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+@defined_in("torch._dynamo.eval_frame")
+def inside_compiled(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` wrapped, if `module` is such a wrapper."""
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    return module._orig_mod if isinstance(module, OptimizedModule) else None
+
+
+@defined_in("torch._dynamo.eval_frame")
+def uncompiled_key(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+@defined_in("torch.nn.modules.module")
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+# Process groups.
+
+
+@defined_in("torch.distributed.distributed_c10d")
+def devices_of(group: dist.ProcessGroup) -> list[torch.device]:
+    """The kinds of device from which the group can send."""
+    devices: list[torch.device] = group._device_types
+    return devices
+
+
+@defined_in("torch.distributed.distributed_c10d")
+def timeout_of(group: Any) -> timedelta | None:
+    try:
+        timeout: timedelta = group._get_backend(devices_of(group)[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):  # Not every backend has options.
+        return None
+    return timeout
+
+
+# DDP and FSDP2.
+
+
+@defined_in("torch.nn.parallel.distributed")
+def running_ddp() -> DistributedDataParallel | None:
+    return DistributedDataParallel._active_ddp_module
+
+
+@defined_in("torch.nn.parallel.distributed")
+def ddp_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    """The list itself, which may be changed while DDP is being built."""
+    return ddp._module_parameters
+
+
+@defined_in("torch.distributed._composable.contract")
+def mark_as_managed(module: nn.Module) -> None:
+    """`fully_shard` and `replicate` each leave alone a module that the other one manages."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+
+    registry = vars(module).setdefault(REGISTRY_KEY, OrderedDict())
+    registry.update(replicate=RegistryItem(), fully_shard=RegistryItem())
+
+
+@defined_in("torch.distributed.fsdp._fully_shard._fully_shard")
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))

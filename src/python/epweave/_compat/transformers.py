@@ -1,0 +1,111 @@
+"""Private names of transformers, which is imported only where a model of its own is in use."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+from torch import nn
+
+from . import defined_in
+
+_MODELS = "transformers.modeling_utils"
+
+
+def is_model(model: object) -> bool:
+    module = sys.modules.get(_MODELS)
+    return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+@defined_in("transformers.models.auto.auto_factory")
+def is_model_class(cls: object) -> bool:
+    """A model's class, or one such as AutoModelForCausalLM."""
+    bases = getattr(cls, "__mro__", ())
+    return any(base.__name__ in ("PreTrainedModel", "_BaseAutoModelClass") for base in bases)
+
+
+@defined_in(_MODELS)
+def from_config(cls: Any, config: Any, **options: Any) -> Any:
+    make = cls._from_config if issubclass(cls, nn.Module) else cls.from_config
+    return make(config, **options)
+
+
+@defined_in("transformers.configuration_utils")
+def is_own_option(name: str) -> bool:
+    """Whether transformers added this to the options that reading a config left over."""
+    return name in ("name_or_path", "_from_auto")
+
+
+@defined_in("transformers.configuration_utils")
+def use_eager_attention(config: Any) -> None:
+    config._attn_implementation = "eager"
+
+
+@defined_in(_MODELS)
+def kept_in_fp32(model: Any, *, only_strictly: bool) -> list[str]:
+    loosely = () if only_strictly else model._keep_in_fp32_modules or ()
+    return [*loosely, *(model._keep_in_fp32_modules_strict or ())]
+
+
+@defined_in(_MODELS, versions=">=5")
+def matches_parts_of_names(model: Any) -> bool:
+    """Release 4 matches `kept_in_fp32` with whole components of a key, and 5 with any part."""
+    return hasattr(model, "_get_dtype_plan")
+
+
+@defined_in(_MODELS)
+def may_be_missing(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
+@defined_in(_MODELS)
+def may_be_unused(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+@defined_in(_MODELS)
+def never_saved(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+@defined_in(_MODELS)
+def tied_keys(model: Any) -> list[str]:
+    return list(sys.modules[_MODELS]._get_tied_weight_keys(model))
+
+
+@defined_in(_MODELS)
+def is_remote_code(model: Any) -> bool:
+    return model._auto_class is not None
+
+
+@defined_in(_MODELS)
+def init_weights(model: Any, module: nn.Module) -> None:
+    model._init_weights(module)
+
+
+@defined_in("transformers.integrations.peft")
+def has_own_adapters(model: Any) -> bool:
+    """Whether the model added adapters itself, as against being wrapped by a PEFT model."""
+    return bool(model._hf_peft_config_loaded)
+
+
+@defined_in("transformers.core_model_loading", versions=">=5")
+def conversions_of(model: Any) -> Any:
+    """What loading did to the checkpoint's layout, and saving will undo."""
+    return getattr(model, "_weight_conversions", None)
+
+
+@defined_in("transformers.core_model_loading", versions=">=5")
+def set_conversions(model: Any, transforms: list[Any]) -> None:
+    model._weight_conversions = transforms
+
+
+@defined_in(_MODELS, versions="<5")
+def renamed_on_load(model: Any, key: str) -> str:
+    key = model._fix_state_dict_key_on_load(key)[0]
+    for pattern, replacement in model._checkpoint_conversion_mapping.items():
+        key, changes = re.subn(pattern, replacement, key)
+        if changes:
+            break
+    return key

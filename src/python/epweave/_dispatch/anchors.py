@@ -1,0 +1,41 @@
+"""A backward anchor is an empty tensor from which autograd reaches an exchange.
+
+Tying a value to one makes backward enter the exchange, even on a rank that did not use it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.torch import pytree
+
+
+def anchored(value: Any, anchors: Sequence[Tensor]) -> tuple[Any, bool]:
+    """Ties each floating-point tensor in a pytree, and says whether there was any."""
+    if isinstance(value, Tensor):
+        if not (value.is_floating_point() or value.is_complex()):
+            return value, False
+        return _Anchored.apply(value, *anchors), True
+    leaves, structure = pytree.tree_flatten(value)
+    tied = {id(leaf): anchored(leaf, anchors) for leaf in leaves if isinstance(leaf, Tensor)}
+    if not any(done for _, done in tied.values()):
+        return value, False
+    leaves = [tied[id(leaf)][0] if id(leaf) in tied else leaf for leaf in leaves]
+    return pytree.tree_unflatten(leaves, structure), True
+
+
+class _Anchored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *anchors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.anchors = len(anchors)
+        # Neither a copy nor a view, which autograd would not let the caller change in place.
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * ctx.anchors

@@ -1,0 +1,25 @@
+"""One exchange's passages through the launch boundary: forward, and later backward."""
+
+from __future__ import annotations
+
+import torch
+
+from .._launch import LaunchBoundary, LaunchCall
+
+WAIT, DISPATCH, COMPUTE, COMBINE = STAGES = ("wait", "dispatch", "compute", "combine")
+
+
+class Watch:
+    def __init__(self, boundary: LaunchBoundary, call: LaunchCall) -> None:
+        self.boundary = boundary
+        self.call = call
+
+    def enter(self, stage: str, expert: int | None = None, rows: int = 0, size: int = 0) -> None:
+        if self.call.observer is not None:
+            self.call.observer.enter(stage, expert, rows, size)
+
+    def begin_backward(self, device: torch.device, serial: int) -> None:
+        """Backward spans several autograd nodes, so the last of them completes `call`."""
+        self.call = self.boundary.launch("backward", device)
+        if self.call.observer is not None:
+            self.call.observer.note(serial)

@@ -1,1 +1,0 @@
-"""Moves an exchange's parcels between ranks, differentiably."""

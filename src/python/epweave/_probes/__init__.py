@@ -1,0 +1,1 @@
+"""Tests a copy of the user's experts, without other ranks, for what sharding relies on."""

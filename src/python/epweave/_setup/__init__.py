@@ -1,0 +1,1 @@
+"""Finds a model's blocks, checks them, and makes them parallel."""

@@ -1,0 +1,227 @@
+"""`parallelize`, in steps that a loader, a mesh or a plan can also call with values of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .._boundary.boundary import Boundary
+from .._boundary.declared import Declared
+from .._compat.torch import submodules
+from .._dispatch.collective import CollectiveExecutor
+from .._dispatch.exchange import Executor
+from .._dispatch.scheduled.executor import ScheduledExecutor
+from .._errors import refusal
+from .._experts.expert_set import ExpertSet
+from .._experts.listed_set import ListedSet
+from .._experts.stacked_set import StackedSet
+from .._experts.tensor_parallel import SharedListedSet, SharedStackedSet
+from .._guards.generation import serve_until_all_finish
+from .._guards.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
+from .._parallel_model import DENSE_STAGE
+from .._ranks.layout import Layout, mesh_of, world_layout, world_size
+from .._ranks.mesh import axis_sizes
+from .._ranks.placement import Placement
+from .._ranks.replicas import make_alike
+from .._sharding.weights import named_tensors
+from .._training.dense import sum_over_the_sequence
+from .blocks import Block, FoundSet, find_blocks, rewritten_parts
+from .freshness import check_current
+from .plan import Plan, PlanSource
+
+Model = TypeVar("Model", bound=nn.Module)
+Placer = Callable[[FoundSet, int], Placement]  # From a set and the expert group's size.
+
+# Each expert set gets an executor of its own.
+EXECUTORS: dict[str, Callable[[], Executor]] = {
+    "collective": CollectiveExecutor,
+    "scheduled": ScheduledExecutor,
+}
+
+
+def parallelize(
+    model: Model,
+    ep_size: int | None = None,
+    *,
+    mesh: DeviceMesh | None = None,
+    plan: PlanSource | None = None,
+    sequence_parallel: bool | None = None,
+    executor: str = "collective",
+    timeout: timedelta | None = None,
+) -> Model:
+    """Shards the experts of a rewritten model in place, turns its toggles on, and returns it.
+
+    Every rank calls this. Each group of `ep_size` neighbouring ranks (by default the world, or a
+    pipeline stage) then holds one copy of the experts. Weights that differ between ranks are taken
+    from the first. `mesh` is a DeviceMesh over the world, and `plan` what `epweave plan` wrote, as
+    a path or parsed. `sequence_parallel` says that tensor-parallel ranks bring different tokens.
+    `timeout` limits the wait for another rank; by default it is that of the default group.
+    """
+    if not dist.is_initialized():
+        find_blocks(model)  # A model that was never rewritten is the likelier mistake.
+    layout, read = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
+    return apply(model, layout, read or place_evenly, executor)
+
+
+def arrange(
+    ep_size: int | None,
+    mesh: DeviceMesh | None,
+    source: PlanSource | None,
+    sequence_parallel: bool | None,
+    timeout: timedelta | None,
+) -> tuple[Layout, Plan | None]:
+    if source is None:
+        return world_layout(ep_size, timeout, mesh, bool(sequence_parallel)), None
+    plan, world = Plan.read(source), world_size()
+    plan.check_world(world, None if mesh is None else axis_sizes(mesh), ep_size, sequence_parallel)
+    if mesh is None and plan.sizes["dp"] < world:
+        mesh = mesh_of(plan.sizes)
+    return world_layout(plan.ep_size, timeout, mesh, plan.sequence_parallel), plan
+
+
+def place_evenly(found: FoundSet, size: int) -> Placement:
+    return Placement.even(found.weights.runs, size)
+
+
+def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> Model:
+    """Checks everything on every rank first, so that a refusal leaves the model as it was."""
+    channel = layout.channel
+    with layout.failing_together(type(model).__name__):
+        if executor not in EXECUTORS:
+            raise refusal(
+                "parallelize", f"there is no executor {executor!r}", f"Use one of {list(EXECUTORS)}"
+            )
+        check_not_wrapped(model)
+        is_dense = not any(map(rewritten_parts, model.modules()))
+        blocks = [] if is_dense and layout.pipelined else find_blocks(model)
+        check_current(part for block in blocks for part in rewritten_parts(block.module))
+        declared = {b.name: Declared(b.label, b.contract, layout) for b in blocks if b.contract}
+        if isinstance(place, Plan):
+            place.check_model(model, blocks)
+            place = place.place
+        found = {id(f): f for block in blocks for f in block.sets.values() if f is not None}
+        placed = [(f, place(f, channel.size)) for f in found.values()]
+        _check_ties(model, placed)
+        for _, placement in placed:  # It may need the binary. What it gets is cached.
+            EXECUTORS[executor]().prepare(placement, channel)
+    if not any(_agree(model, layout, placed, executor)) and is_dense:
+        find_blocks(model)  # No stage has a block, which this explains.
+    make_alike(model, layout)
+
+    sets: dict[int, ExpertSet] = {}
+    done: set[int] = set()
+    findings: dict[Hashable, Any] = {}
+    for f, placement in placed:
+        f.weights.shard(placement, channel.rank, done)
+        sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
+        sets[id(f)].findings = findings
+    for block in blocks:
+        _turn_on(block, layout, sets, declared.get(block.name))
+    if not blocks:
+        vars(model)[DENSE_STAGE] = layout
+    hide_from_wrappers(model, list(sets.values()))
+    serve_until_all_finish(model, channel)
+    return model
+
+
+def _expert_set(f: FoundSet, placement: Placement, layout: Layout, executor: Executor) -> ExpertSet:
+    parts = f.name, f.weights, placement, layout.channel, executor
+    if layout.tensor is None or layout.sequence_parallel:
+        return ListedSet(*parts) if f.is_listed else StackedSet(f.kind, *parts)
+    shared = SharedListedSet(*parts) if f.is_listed else SharedStackedSet(f.kind, *parts)
+    shared.tensor = layout.tensor
+    return shared
+
+
+def _turn_on(
+    block: Block, layout: Layout, sets: dict[int, ExpertSet], declared: Declared | None
+) -> None:
+    boundary = Boundary(block.label, layout, {m: sets.get(id(f)) for m, f in block.sets.items()})
+    boundary.contract = declared
+    own = list(filter(None, boundary.sets.values()))
+    for expert_set in own:
+        expert_set.blocks.append(block.module)
+        # A declared boundary's function is written for the slices.
+        if isinstance(expert_set, StackedSet) and declared is None and layout.channel.size > 1:
+            expert_set.weights.guard.cover(block.module)
+    boundary.on_entry.append(partial(check_wrappers, block.label, own))
+    if layout.sequence_parallel and layout.tensor is not None:
+        size = layout.tensor.size
+        boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))
+    vars(block.module).update(ep_enable=True, _ep_boundary=boundary)
+    block.module.register_forward_hook(boundary.anchor_loose_ends, prepend=True)
+
+
+def _check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) -> None:
+    claimed: dict[int, tuple[FoundSet, str, object]] = {}
+    slots = set()  # Where the sharded tensors are registered, whatever paths lead there.
+    for found, placement in placed:
+        owners = placement.owners
+        if len(owners) != sum(found.weights.runs) or not set(owners) <= set(range(placement.size)):
+            raise refusal(
+                found.weights.label,
+                f"the placement {list(owners)} is not one for {sum(found.weights.runs)} experts "
+                f"on {placement.size} ranks",
+                "Make the plan again for this model",
+            )
+        for name, tensor, target in found.weights.claims(placement):
+            if isinstance(tensor, DTensor):
+                raise refusal(
+                    found.weights.label,
+                    f"`{name}` is already sharded as a DTensor",
+                    "Call parallelize before fully_shard, and leave the experts out of any "
+                    "tensor-parallel plan",
+                )
+            slots.add(_slot(found.weights.module, name, found.is_listed))
+            _, first, first_target = claimed.setdefault(id(tensor), (found, name, target))
+            if target != first_target:
+                raise refusal(
+                    found.weights.label,
+                    f"`{name}` is tied to `{first}`, which is placed on other ranks",
+                    "Untie them, or keep the shared weight on the block",
+                )
+    for name, tensor in named_tensors(model):
+        if id(tensor) in claimed:
+            found, own, _ = claimed[id(tensor)]
+            if not any(step in slots for step in _steps(model, name)):
+                raise refusal(
+                    found.weights.label,
+                    f"`{own}` is tied to `{name}`, which every rank needs",
+                    "Untie them, or keep the shared weight on the block",
+                )
+
+
+def _slot(module: nn.Module, name: str, is_listed: bool) -> tuple[int, str]:
+    """The edge of the module tree that sharding cuts: a list's member, or a stacked tensor."""
+    return _steps(module, name)[0 if is_listed else -1]
+
+
+def _steps(module: nn.Module, name: str) -> list[tuple[int, str]]:
+    *path, last = name.split(".")
+    steps = []
+    for key in path:
+        steps.append((id(module), key))
+        module = submodules(module)[key]
+    return [*steps, (id(module), last)]
+
+
+def _agree(
+    model: nn.Module, layout: Layout, placed: Sequence[tuple[FoundSet, Placement]], executor: str
+) -> list[int]:
+    """Returns how many expert sets each rank of the world has."""
+    placements = hash(tuple(placement.owners for _, placement in placed))
+    everyone = layout.from_everyone((len(placed), placements, executor, layout.sequence_parallel))
+    if any(len({everyone[rank] for rank in stage}) > 1 for stage in layout.grid.stages):
+        raise refusal(
+            type(model).__name__,
+            "the ranks differ in their expert sets, placement or executor",
+            "Build the same model on every rank and give parallelize the same arguments",
+        )
+    return [count for count, *_ in everyone]
