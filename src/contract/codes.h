@@ -2,8 +2,48 @@
 
 #include "contract/finding.h"
 
-// What the rewriter can say about a file. docs/codes.md explains each one.
+// Every code that the program can report. docs/codes.md explains each one.
 namespace epweave::codes {
+
+// Files and settings, as opposed to what a source file says.
+
+inline constexpr Code kMissingPath{"EP001", "path not found", "check the spelling of the path"};
+inline constexpr Code kUnreadable{"EP002", "cannot read",
+                                  "make it readable, or add it to `exclude` in the settings"};
+inline constexpr Code kNotAFile{"EP003", "not a regular file",
+                                "name a Python file or a folder, or pass `-` to read a stream"};
+inline constexpr Code kOversizedFile{"EP004", "file too large",
+                                     "split the file, or add it to `exclude` in the settings"};
+
+inline constexpr Code kWriteFailed{
+    "EP010", "cannot write",
+    "the file is as it was; see that its folder is writable and has room, then run again"};
+inline constexpr Code kReadOnly{"EP011", "read-only file",
+                                "make it writable with `chmod u+w`, or work on a copy"};
+inline constexpr Code kHardLinked{
+    "EP012", "file has hard links",
+    "work on a copy, or part it from its other names: `cp -p FILE new && mv new FILE`"};
+inline constexpr Code kChangedSinceRead{"EP013", "file changed while epweave ran",
+                                        "the other program's version was kept; run again"};
+inline constexpr Code kOwnerNotKept{"EP014", "cannot keep the file's owner or attributes",
+                                    "run as the file's owner, or work on a copy"};
+
+inline constexpr Code kBadSettings{"EP020", "invalid settings",
+                                   "correct it; until then the files it governs are left alone"};
+inline constexpr Code kBadRules{"EP021", "invalid rules",
+                                "correct the rule file, or take its folder out of `rules`"};
+
+inline constexpr Code kGeneratedFile{
+    "EP030", "file is generated from a modular file",
+    "run `epweave rewrite` again after each regeneration, or work on a copy"};
+inline constexpr Code kWouldChange{"EP031", "file would change",
+                                   "run the same command without --check or --diff"};
+
+inline constexpr Code kUnexpectedFailure{
+    "EP099", "unexpected failure",
+    "the file is as it was; unless memory ran out, please report this as a bug in epweave"};
+
+// What the rewriter can say about a source file.
 
 inline constexpr Code kSyntax{"EP101", "invalid syntax", "fix the Python at this place"};
 inline constexpr Code kIndentation{"EP102", "broken indentation", "fix the indentation"};
@@ -72,5 +112,54 @@ inline constexpr Code kNeverInstalled{
     "bind it in this file, in a statement of its own, with types.MethodType"};
 inline constexpr Code kUnmatched{"EP405", "declaration or record matched nothing",
                                  "check the name, and that its file is among the paths given"};
+
+// Planning and publishing.
+
+inline constexpr Code kBadConfig{"EP501", "invalid model config", "correct config.json"};
+inline constexpr Code kBadHeader{"EP502", "invalid safetensors header",
+                                 "fetch the file again, or move it out of the folder"};
+inline constexpr Code kBadPlan{"EP503", "invalid plan", "write it again with `epweave plan -o`"};
+inline constexpr Code kBadLoads{"EP504", "invalid loads",
+                                "measure this model again with `python -m epweave report`"};
+inline constexpr Code kNewerFile{"EP505", "written by a newer epweave", "upgrade epweave"};
+inline constexpr Code kNoSource{
+    "EP510", "the model's source was not found",
+    "give its file or folder, or that of the transformers package, with --source"};
+inline constexpr Code kCannotTell{
+    "EP511", "the source does not show how the model is built",
+    "run `python -m epweave record` on the model, and pass the result with --records"};
+inline constexpr Code kNoBoundary{"EP512", "the model has no block that can be made parallel",
+                                  "run `epweave explain` on its source"};
+inline constexpr Code kEstimate{
+    "EP513", "a size is an estimate",
+    "for exact sizes, run `python -m epweave record` on the model, and pass --records"};
+inline constexpr Code kCheckpointDiffers{"EP514", "the checkpoint differs from the model",
+                                         "see that config, source and checkpoint belong together"};
+inline constexpr Code kImpossibleLayout{
+    "EP520", "impossible layout", "the world is pp x dp x cp x tp, and ep divides dp x cp x tp"};
+inline constexpr Code kDoesNotFit{
+    "EP521", "the model does not fit",
+    "use more ranks, --shard-dense, --pp or --tp, a narrower --dtype, or fewer --tokens"};
+inline constexpr Code kPlanUnmatched{"EP530", "a boundary of the plan was not found",
+                                     "name the file that defines it, or make the plan again"};
+inline constexpr Code kForeignFiles{"EP540", "the folder holds files that epweave did not write",
+                                    "move them away, or choose another folder for --out"};
+inline constexpr Code kCannotPublish{"EP541", "the copy cannot be made",
+                                     "the source and any earlier copy are as they were"};
+
+// Schedules.
+
+inline constexpr Code kBadGraph{"EP601", "invalid graph",
+                                "correct the graph; docs/schedule.md describes the format"};
+inline constexpr Code kBadTopology{"EP602", "impossible topology", "correct the sizes or the rank"};
+inline constexpr Code kOverflow{"EP603", "a size overflows",
+                                "use a shorter sequence, or fewer experts, ranks or workers"};
+inline constexpr Code kBadImage{"EP604", "invalid schedule image",
+                                "write it again with `epweave schedule -o`"};
+inline constexpr Code kReplayFailed{"EP605", "the replay failed",
+                                    "build every rank's image from the same graph and topology"};
+inline constexpr Code kSplitLost{
+    "EP606", "an operator lost its split",
+    "make its `requires` agree with its producer's `split` and `tasks`"};
 
 }  // namespace epweave::codes

@@ -13,6 +13,8 @@ struct Code {
   std::string_view id;
   std::string_view title;
   std::string_view remedy;
+
+  bool operator==(const Code& other) const { return id == other.id; }
 };
 
 enum class Severity : std::uint8_t { kWarning, kError };
@@ -26,5 +28,10 @@ struct Finding {
   std::string class_name;  // Empty when the finding is not about one class.
   std::string cause;       // May quote source, so it is not always valid UTF-8.
 };
+
+// Trouble with a file as a whole is shown at its start, where every tool can point.
+Location shown_location(Location location);
+// The class, if there is one, and the cause.
+std::string message_of(const Finding& finding);
 
 }  // namespace epweave

@@ -1,1 +1,8 @@
-library_sources += files('boundary.cpp', 'finding.cpp', 'region.cpp', 'request.cpp')
+library_sources += files(
+  'boundary.cpp',
+  'finding.cpp',
+  'json.cpp',
+  'json_text.cpp',
+  'region.cpp',
+  'request.cpp',
+)

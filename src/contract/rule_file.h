@@ -1,6 +1,5 @@
 #pragma once
 
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -9,12 +8,6 @@ namespace epweave {
 struct RuleFile {
   std::string path;  // For a built-in file, relative to rules/: "regions/routed-call.toml".
   std::string text;
-};
-
-// A rule file that cannot be used. The message names the file and the cause.
-class RuleError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
 };
 
 // Everything under rules/, in the order that the meson.build files there list it.

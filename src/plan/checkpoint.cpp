@@ -5,8 +5,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "plan/codes.h"
-#include "plan/json.h"
+#include "contract/error.h"
+#include "contract/json.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -57,7 +57,7 @@ std::int64_t element_count(const Weight& weight, const Code& code) {
   std::int64_t count = 1;
   for (const std::int64_t length : weight.shape) {
     if (length < 0 || __builtin_mul_overflow(count, length, &count) || count > kMostElements) {
-      throw PlanError(code, concat('`', weight.name, "` is impossibly large"));
+      throw Error(code, concat('`', weight.name, "` is impossibly large"));
     }
   }
   return count;

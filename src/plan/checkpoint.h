@@ -17,13 +17,13 @@ struct StoredTensor {
 };
 
 // `header` is the JSON that follows the length at the start of a safetensors file.
-// Throws PlanError.
+// Throws Error.
 std::vector<StoredTensor> parse_safetensors_header(std::string_view header);
 
 // Fills the tree's gaps and dtypes from a checkpoint. Returns warnings about where the two differ.
 std::vector<Finding> apply_checkpoint(const std::vector<StoredTensor>& tensors, ModelTree& tree);
 
-// Throws PlanError with `code` if the count is absurd.
+// Throws Error with `code` if the count is absurd.
 std::int64_t element_count(const Weight& weight, const Code& code);
 
 }  // namespace epweave

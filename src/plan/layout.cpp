@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/codes.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -24,7 +24,7 @@ void offer_worlds(std::int64_t world, std::int64_t step, std::vector<std::string
 }
 
 [[noreturn]] void impossible(const std::string& cause, const std::vector<std::string>& offers) {
-  throw PlanError(
+  throw Error(
       codes::kImpossibleLayout,
       offers.empty() ? cause : concat(cause, "; the nearest possible: ", join(offers, ", ")));
 }

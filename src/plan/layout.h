@@ -15,7 +15,7 @@ struct LayoutRequest {
   bool loss_parallel = false;
 };
 
-// With an `ep` of 1 if none was given. Throws PlanError, offering the nearest possible layouts.
+// With an `ep` of 1 if none was given. Throws Error, offering the nearest possible layouts.
 ParallelDims resolve_layout(const LayoutRequest& request);
 
 // Ascending.

@@ -1,8 +1,6 @@
 library_sources += files(
   'checkpoint.cpp',
   'costs.cpp',
-  'json.cpp',
-  'json_text.cpp',
   'layout.cpp',
   'model_keys.cpp',
   'placement.cpp',
@@ -11,6 +9,4 @@ library_sources += files(
   'recorded_tree.cpp',
   'report.cpp',
   'sizes.cpp',
-  'traced_tree.cpp',
 )
-subdir('trace')

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/codes.h"
+#include "contract/error.h"
 #include "plan/plan.h"
 
 namespace epweave {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "plan/json.h"
+#include "contract/json.h"
 
 namespace epweave {
 
@@ -21,7 +21,7 @@ class ModelKeys {
   [[nodiscard]] const std::vector<std::string>& names(std::string_view quantity) const;
   [[nodiscard]] bool means(std::string_view quantity, std::string_view name) const;
 
-  // Throws PlanError unless the config is an object whose main sizes are usable.
+  // Throws Error unless the config is an object whose main sizes are usable.
   void check(const Json& config) const;
   // The configs from the one that counts the experts outward to the whole.
   [[nodiscard]] std::vector<const Json*> scopes(const Json& config) const;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/codes.h"
+#include "contract/error.h"
 
 namespace epweave {
 namespace {

@@ -15,7 +15,7 @@ using Owners = std::vector<std::int64_t>;
 // The rows that each expert of each block was sent.
 using Loads = std::map<std::string, std::vector<double>>;
 
-// Throws PlanError.
+// Throws Error.
 Loads parse_loads(std::string_view text);
 
 // As the runtime places experts without a plan: each run spread out, with neighbours together.

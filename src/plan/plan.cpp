@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "plan/codes.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "contract/json.h"
 #include "contract/region.h"
-#include "plan/json.h"
 
 namespace epweave {
 
@@ -56,7 +56,7 @@ struct Plan {
   bool exact = true;  // Whether the two counts are.
 };
 
-// Throws PlanError.
+// Throws Error.
 Plan parse_plan(std::string_view text);
 Json::Members plan_document(const Plan& plan);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "plan/codes.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -24,20 +24,19 @@ auto rank_of(const Costs& costs) {
 
 Balance balance(const ModelSizes& model, const Loads& loads, std::int64_t ep,
                 std::vector<Owners>& owners) {
-  if (loads.empty()) throw PlanError(codes::kBadLoads, "the file has no block's loads");
+  if (loads.empty()) throw Error(codes::kBadLoads, "the file has no block's loads");
   Balance sum{0, 0, 0};
   for (const auto& [name, rows] : loads) {
     const auto sized = std::ranges::find(
         model.blocks, name, [](const SizedBlock& candidate) { return candidate.block.fqn; });
     if (sized == model.blocks.end()) {
-      throw PlanError(codes::kBadLoads,
-                      concat("the model has no block `", name, "`; its first is `",
-                             model.blocks[0].block.fqn, '`'));
+      throw Error(codes::kBadLoads, concat("the model has no block `", name, "`; its first is `",
+                                           model.blocks[0].block.fqn, '`'));
     }
     Owners& own = owners[sized - model.blocks.begin()];
     if (rows.size() != own.size() || own.empty()) {
-      throw PlanError(codes::kBadLoads, concat('`', name, "` has ", own.size(),
-                                               " experts, but there are ", rows.size(), " loads"));
+      throw Error(codes::kBadLoads, concat('`', name, "` has ", own.size(),
+                                           " experts, but there are ", rows.size(), " loads"));
     }
     sum.before += imbalance(own, ep, rows);
     own = balanced_owners(sized->runs, ep, rows);
@@ -67,9 +66,9 @@ Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const 
   Plan& plan = planning.plan;
   plan.dims = resolve_layout(request);
   if (const std::int64_t layers = std::ssize(model.dense_bytes_by_layer); plan.dims.pp > layers) {
-    throw PlanError(codes::kImpossibleLayout,
-                    concat("pp is ", plan.dims.pp, ", but the model has only ", layers,
-                           " layers to share among the stages"));
+    throw Error(codes::kImpossibleLayout,
+                concat("pp is ", plan.dims.pp, ", but the model has only ", layers,
+                       " layers to share among the stages"));
   }
   for (const SizedBlock& sized : model.blocks) {
     plan.experts = std::max(plan.experts, std::ssize(sized.expert_bytes));

@@ -23,7 +23,7 @@ struct Planning {
   std::optional<Balance> balance;
 };
 
-// Chooses `ep` if the request has none, and places the experts. Throws PlanError.
+// Chooses `ep` if the request has none, and places the experts. Throws Error.
 Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const Workload& workload,
                    const std::optional<Loads>& loads);
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "contract/error.h"
 #include "plan/checkpoint.h"
-#include "plan/codes.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -36,8 +36,8 @@ TreeBlock block_of(const BlockRecord& record, const SourceLoader& loader, const 
   const std::string& path = record.forward ? record.forward->source_file : record.source_file;
   const SourceFile* file = loader(path);
   if (file == nullptr) {
-    throw PlanError(codes::kNoSource,
-                    concat("the source of the recorded `", record.name, "` is gone"), path);
+    throw Error(codes::kNoSource, concat("the source of the recorded `", record.name, "` is gone"),
+                path);
   }
   for (const BlockSummary& summary : file->blocks) {
     const auto patch = std::ranges::find(summary.patches, record.name, &Patch::module);
@@ -52,10 +52,9 @@ TreeBlock block_of(const BlockRecord& record, const SourceLoader& loader, const 
     return block;
   }
   const auto error = std::ranges::find(file->findings, Severity::kError, &Finding::severity);
-  if (error != file->findings.end())
-    throw PlanError(error->code, error->cause, path, error->location);
-  throw PlanError(codes::kNoBoundary,
-                  concat("no region was found in the recorded `", record.name, '`'), path);
+  if (error != file->findings.end()) throw Error(error->code, error->cause, path, error->location);
+  throw Error(codes::kNoBoundary, concat("no region was found in the recorded `", record.name, '`'),
+              path);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace epweave {
 
 // The model that `python -m epweave record` saw. The loader's files, which must have been examined
-// with these records, give each block's form. Throws PlanError.
+// with these records, give each block's form. Throws Error.
 ModelTree recorded_tree(const Records& records, const SourceLoader& loader, const Routing& routing);
 
 }  // namespace epweave

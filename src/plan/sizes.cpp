@@ -7,8 +7,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "contract/error.h"
 #include "plan/checkpoint.h"
-#include "plan/codes.h"
 #include "plan/plan.h"
 #include "text/strings.h"
 
@@ -41,7 +41,7 @@ class Sizer {
     for (const Weight& weight : tree_.weights) {
       if (!weight.is_tied) sizes_.total_parameters += element_count(weight, codes::kBadConfig);
       if (sizes_.total_parameters > kMostParameters) {
-        throw PlanError(codes::kBadConfig, "the model is impossibly large");
+        throw Error(codes::kBadConfig, "the model is impossibly large");
       }
     }
     is_expert_.resize(tree_.weights.size());
@@ -56,7 +56,7 @@ class Sizer {
     }
     if (sizes_.blocks.empty()) {
       if (!tree_.gaps.empty()) give_up(tree_.gaps.front());
-      throw PlanError(codes::kNoBoundary, "with this config, the model has no MoE block");
+      throw Error(codes::kNoBoundary, "with this config, the model has no MoE block");
     }
     add_dense();
     return std::move(sizes_);
@@ -64,8 +64,7 @@ class Sizer {
 
  private:
   [[noreturn]] static void give_up(const Gap& gap) {
-    throw PlanError(codes::kCannotTell, gap.why.finding.cause, gap.why.path,
-                    gap.why.finding.location);
+    throw Error(codes::kCannotTell, gap.why.finding.cause, gap.why.path, gap.why.finding.location);
   }
 
   void gather_sets() {
@@ -205,9 +204,9 @@ class Sizer {
       const auto runs =
           is_listed ? claim_listed(set, attribute.empty(), sized) : claim_stacked(set, sized);
       if (runs[0] == 0 || (!sized.runs.empty() && runs != sized.runs)) {
-        throw PlanError(codes::kCannotTell,
-                        concat("cannot tell how many experts `", set, "` holds",
-                               runs[0] == 0 ? "" : ": the block's sets of experts differ"));
+        throw Error(codes::kCannotTell,
+                    concat("cannot tell how many experts `", set, "` holds",
+                           runs[0] == 0 ? "" : ": the block's sets of experts differ"));
       }
       sized.runs = runs;
       sized.block.experts.push_back(attribute);

@@ -30,7 +30,7 @@ struct ModelSizes {
 };
 
 // Splits the weights into experts and the rest, as the runtime does. `element_bytes` is for weights
-// that have none of their own. Throws PlanError.
+// that have none of their own. Throws Error.
 ModelSizes size_model(const ModelTree& tree, std::int64_t element_bytes);
 
 }  // namespace epweave

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "contract/codes.h"
-#include "contract/refusal.h"
+#include "contract/error.h"
 #include "rewrite/branch.h"
 #include "rewrite/source_format.h"
 #include "syntax/nodes.h"

@@ -4,8 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "contract/codes.h"
-#include "contract/refusal.h"
+#include "contract/error.h"
 #include "rewrite/description.h"
 #include "rewrite/source_format.h"
 #include "syntax/nodes.h"

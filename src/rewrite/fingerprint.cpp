@@ -6,6 +6,7 @@
 #include "rewrite/source_format.h"
 #include "syntax/nodes.h"
 #include "syntax/normal_form.h"
+#include "text/hash.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -33,12 +34,9 @@ FunctionForm form_of(const SourceIndex& index, const FunctionInfo& function) {
 }
 
 std::string fingerprint(std::string_view normal_form) {
-  std::uint64_t hash = 0xCBF29CE484222325;
-  for (const unsigned char byte : normal_form) hash = (hash ^ byte) * 0x100000001B3;
-  hash ^= hash >> 32U;
-  std::string digits;
-  for (int i = 0; i < 6; ++i, hash >>= 4U) digits += "0123456789abcdef"[hash & 0xFU];
-  return digits;
+  const std::uint64_t hash = fnv1a(normal_form);
+  const std::string digits = hex_digits(hash ^ (hash >> 32U), 6);
+  return {digits.rbegin(), digits.rend()};
 }
 
 std::string marker_text(std::string_view original, const FunctionForm& form) {

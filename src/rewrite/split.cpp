@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "contract/codes.h"
-#include "contract/refusal.h"
+#include "contract/error.h"
 #include "rewrite/source_format.h"
 #include "text/lines.h"
 #include "text/strings.h"

@@ -1,10 +1,8 @@
 #include "rewrite/wrapper.h"
 
-#include "contract/codes.h"
-#include "contract/refusal.h"
+#include "contract/error.h"
 #include "rewrite/statement_printer.h"
 #include "syntax/encoding.h"
-#include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -32,7 +30,7 @@ FunctionForm parse_wrapper(const SourceIndex& index, const FunctionInfo& functio
     const SourceIndex alone(file);
     return form_of(alone, alone.function_info(alone.definitions().front()));
   } catch (const SourceError& error) {
-    throw Refusal(error.kind() == SourceError::Kind::kLimit ? codes::kLimit : codes::kSelfCheck,
+    throw Refusal(error.code() == codes::kLimit ? codes::kLimit : codes::kSelfCheck,
                   function.node->span.begin, concat("in the generated wrapper, ", error.what()));
   }
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "schedule/ordering.h"
 #include "text/strings.h"
 
@@ -20,7 +20,7 @@ Graph sorted(Graph graph) {
 
 void require_at_most(std::uint64_t count, std::uint64_t most, std::string_view what) {
   if (count > most) {
-    throw Error(Fault::kOverflow, concat(what, ", ", count, ", overflows its limit of ", most));
+    throw Error(codes::kOverflow, concat(what, ", ", count, ", overflows its limit of ", most));
   }
 }
 
@@ -34,8 +34,8 @@ Builder::Builder(Graph graph, const Topology& topology)
 
 RuntimeConfig Builder::build(std::int64_t rank) const {
   if (rank < 0 || rank >= sizes_.ranks) {
-    throw Error(Fault::kTopology, concat("rank ", rank, " is out of range: ep ", sizes_.ranks,
-                                         " has ranks 0 to ", sizes_.ranks - 1));
+    throw Error(codes::kBadTopology, concat("rank ", rank, " is out of range: ep ", sizes_.ranks,
+                                            " has ranks 0 to ", sizes_.ranks - 1));
   }
   RuntimeConfig config = allocate(static_cast<std::uint16_t>(rank));
   for (std::size_t number = 0; number < graph_.operators.size(); ++number) {

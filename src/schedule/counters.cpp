@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave::schedule {
@@ -73,7 +73,7 @@ Counters::Counters(const Graph& sorted, const Sizes& sizes)
       }
       if (bank_of[at] != number) continue;
       if (!waiters.empty()) {
-        throw Error(Fault::kGraph,
+        throw Error(codes::kBadGraph,
                     concat('`', operators[waiters.front()].name,
                            "` waits for a counter that it must share with the later `",
                            operators[at].name, "`, since a task waits for only one"));

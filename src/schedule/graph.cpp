@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave::schedule {
@@ -24,7 +24,7 @@ Error cycle_error(const Graph& graph, const Producers& producers, const std::vec
   path.erase(path.begin(), std::ranges::find(path, graph.operators[at].name));
   path.push_back(graph.operators[at].name);
   std::ranges::reverse(path);
-  return {Fault::kGraph, concat("the operators form a cycle: ", join(path, " -> "))};
+  return {codes::kBadGraph, concat("the operators form a cycle: ", join(path, " -> "))};
 }
 
 }  // namespace
@@ -34,14 +34,14 @@ Producers producers_of(const Graph& graph) {
   std::map<std::string_view, std::optional<std::size_t>> sources;
   const auto define = [&](std::string_view tensor, std::optional<std::size_t> source) {
     if (!sources.emplace(tensor, source).second) {
-      throw Error(Fault::kGraph, concat("duplicate tensor name `", tensor, '`'));
+      throw Error(codes::kBadGraph, concat("duplicate tensor name `", tensor, '`'));
     }
   };
   for (const std::string& tensor : graph.inputs) define(tensor, std::nullopt);
   for (std::size_t at = 0; at < graph.operators.size(); ++at) {
     const Operator& op = graph.operators[at];
     if (!names.insert(op.name).second) {
-      throw Error(Fault::kGraph, concat("duplicate operator name `", op.name, '`'));
+      throw Error(codes::kBadGraph, concat("duplicate operator name `", op.name, '`'));
     }
     for (const std::string& tensor : op.outputs) define(tensor, at);
   }
@@ -52,8 +52,9 @@ Producers producers_of(const Graph& graph) {
     for (const std::string& tensor : op.inputs) {
       const auto source = sources.find(tensor);
       if (source == sources.end()) {
-        throw Error(Fault::kGraph, concat('`', op.name, "` reads `", tensor,
-                                          "`, which is no operator's output and not in `inputs`"));
+        throw Error(codes::kBadGraph,
+                    concat('`', op.name, "` reads `", tensor,
+                           "`, which is no operator's output and not in `inputs`"));
       }
       if (source->second) found.insert(*source->second);
     }

@@ -1,6 +1,6 @@
 #include <toml++/toml.h>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "schedule/graph.h"
 #include "text/strings.h"
 
@@ -12,7 +12,7 @@ constexpr std::size_t kMostOperators = 1000;
 constexpr std::size_t kLongestName = 64;
 
 [[noreturn]] void bad_graph(const toml::node& at, std::string_view cause) {
-  throw Error(Fault::kGraph, std::string(cause), at.source().begin.line);
+  throw Error(codes::kBadGraph, std::string(cause), Location{.line = at.source().begin.line});
 }
 
 void allow_keys(const toml::table& table, std::initializer_list<std::string_view> keys) {
@@ -107,7 +107,8 @@ toml::table parse_table(std::string_view text) {
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {
-    throw Error(Fault::kGraph, std::string(error.description()), error.source().begin.line);
+    throw Error(codes::kBadGraph, std::string(error.description()),
+                Location{.line = error.source().begin.line});
   }
 }
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <type_traits>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave::schedule {
@@ -32,7 +32,7 @@ std::uint32_t crc32(std::string_view bytes) {
 }
 
 Error corrupt(std::string_view cause) {
-  return {Fault::kImage, concat("the image is corrupt: ", cause)};
+  return {codes::kBadImage, concat("the image is corrupt: ", cause)};
 }
 
 // The one statement of the layout, which measuring, writing and reading all follow.
@@ -154,9 +154,9 @@ std::string encode_image(const RuntimeConfig& config) {
 
 RuntimeConfig decode_image(std::string_view image) {
   if (!kMagic.starts_with(image.substr(0, kMagic.size()))) {
-    throw Error(Fault::kImage, concat("this is no schedule image: it does not begin ", kMagic));
+    throw Error(codes::kBadImage, concat("this is no schedule image: it does not begin ", kMagic));
   }
-  if (image.size() < kHeaderBytes) throw Error(Fault::kImage, "the image is truncated");
+  if (image.size() < kHeaderBytes) throw Error(codes::kBadImage, "the image is truncated");
   Reader reader{image.substr(kMagic.size())};
   std::uint32_t version = 0;
   std::uint32_t checksum = 0;
@@ -166,10 +166,10 @@ RuntimeConfig decode_image(std::string_view image) {
   reader.number(size);
   if (version == 0) throw corrupt("its version is 0");
   if (version > kImageVersion) {
-    throw Error(Fault::kImage, concat("image version ", version, " needs a newer epweave"));
+    throw Error(codes::kBadImage, concat("image version ", version, " needs a newer epweave"));
   }
   if (image.size() < size) {
-    throw Error(Fault::kImage,
+    throw Error(codes::kBadImage,
                 concat("the image is truncated: it has ", image.size(), " of ", size, " bytes"));
   }
   if (image.size() > size) throw corrupt("it is longer than it says");

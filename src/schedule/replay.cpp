@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave::schedule {
@@ -22,12 +22,12 @@ void check_one_group(const std::vector<RuntimeConfig>& ranks) {
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     const RuntimeConfig& config = ranks[rank];
     if (config.ep != ranks.size() || config.rank != rank) {
-      throw Error(Fault::kReplay,
+      throw Error(codes::kReplayFailed,
                   concat("a replay needs one image for each of the ", config.ep, " ranks"));
     }
     if (config.graph != ranks[0].graph || config.owners != ranks[0].owners ||
         config.thresholds.size() != ranks[0].thresholds.size()) {
-      throw Error(Fault::kReplay,
+      throw Error(codes::kReplayFailed,
                   concat("ranks 0 and ", rank, " were built from different graphs or placements"));
     }
   }
@@ -40,7 +40,7 @@ void check_queued_once(const RuntimeConfig& config) {
   }
   for (std::uint32_t task = 0; task < times.size(); ++task) {
     if (times[task] != 1) {
-      throw Error(Fault::kReplay,
+      throw Error(codes::kReplayFailed,
                   concat(describe(config, task), " is queued ", times[task], " times"));
     }
   }
@@ -79,7 +79,7 @@ class Replay {
     if (!first) return;
     const auto [config, task] = *first;
     const std::uint32_t event = config->tasks[task].wait_event;
-    throw Error(Fault::kReplay,
+    throw Error(codes::kReplayFailed,
                 concat("deadlock: ", describe(*config, task), " is stuck on counter ", event,
                        ", which is at ", counters_[config->rank][event], " of ",
                        config->thresholds[event]));
@@ -96,7 +96,7 @@ class Replay {
         const auto number = static_cast<std::uint32_t>(waiter - config.tasks.begin());
         cause += concat(", so ", describe(config, number), " can start too soon");
       }
-      throw Error(Fault::kReplay, cause);
+      throw Error(codes::kReplayFailed, cause);
     }
   }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "schedule/error.h"
+#include "contract/error.h"
 #include "text/strings.h"
 
 namespace epweave::schedule {
@@ -16,9 +16,9 @@ constexpr std::uint32_t kLongestSequence = 1U << 30U;
 
 template <typename Number>
 Number checked(std::string_view name, std::int64_t value, Number most) {
-  if (value < 1) throw Error(Fault::kTopology, concat(name, " must be at least 1, not ", value));
+  if (value < 1) throw Error(codes::kBadTopology, concat(name, " must be at least 1, not ", value));
   if (value > most) {
-    throw Error(Fault::kOverflow, concat(name, ' ', value, " overflows its limit of ", most));
+    throw Error(codes::kOverflow, concat(name, ' ', value, " overflows its limit of ", most));
   }
   return static_cast<Number>(value);
 }
@@ -40,18 +40,18 @@ Sizes::Sizes(const Topology& topology)
       tiles(divide_up(rows, kTileRows)),
       held(ranks) {
   if (top_k > experts) {
-    throw Error(Fault::kTopology, concat("top-k is ", top_k, ", of only ", experts, " experts"));
+    throw Error(codes::kBadTopology, concat("top-k is ", top_k, ", of only ", experts, " experts"));
   }
   if (!topology.owners.empty() && topology.owners.size() != experts) {
-    throw Error(Fault::kTopology,
+    throw Error(codes::kBadTopology,
                 concat(topology.owners.size(), " owners are given for ", experts, " experts"));
   }
   for (std::uint32_t expert = 0; expert < experts; ++expert) {
     const std::int64_t owner =
         topology.owners.empty() ? expert * topology.ep / experts : topology.owners[expert];
     if (owner < 0 || owner >= ranks) {
-      throw Error(Fault::kTopology, concat("the owner of expert ", expert, ", rank ", owner,
-                                           ", is out of range for ep ", ranks));
+      throw Error(codes::kBadTopology, concat("the owner of expert ", expert, ", rank ", owner,
+                                              ", is out of range for ep ", ranks));
     }
     owners.push_back(static_cast<std::uint16_t>(owner));
     held[owners.back()].push_back(expert);

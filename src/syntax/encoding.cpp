@@ -7,7 +7,7 @@
 #include <cstring>
 #include <initializer_list>
 
-#include "syntax/source_error.h"
+#include "contract/error.h"
 #include "text/lines.h"
 #include "text/strings.h"
 
@@ -17,7 +17,7 @@ namespace {
 enum class Family : std::uint8_t { kUtf8, kAsciiSafe, kDoubleByte, kShiftJis };
 
 [[noreturn]] void fail(std::size_t offset, const std::string& cause) {
-  throw SourceError(SourceError::Kind::kEncoding, offset, cause);
+  throw SourceError(codes::kEncoding, offset, cause);
 }
 
 // The name in a PEP 263 comment, in lower case and without separators.

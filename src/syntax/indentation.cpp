@@ -1,12 +1,10 @@
 #include "syntax/indentation.h"
 
+#include "contract/error.h"
 #include "syntax/bounds.h"
-#include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
-
-using Kind = SourceError::Kind;
 
 Indent measure_indent(std::string_view source, std::size_t line_start) {
   Indent indent{.begin = line_start, .end = line_start};
@@ -28,7 +26,7 @@ Indent measure_indent(std::string_view source, std::size_t line_start) {
 
 std::size_t IndentationChecker::add(Indent indent, std::string_view code) {
   const auto fail = [&](const char* cause) {
-    throw SourceError(Kind::kIndentation, indent.end, cause);
+    throw SourceError(codes::kIndentation, indent.end, cause);
   };
   // Lines must compare alike whether a tab is one column or eight.
   const char* const ambiguous = "tabs and spaces are mixed so that the indentation is ambiguous";
@@ -46,7 +44,7 @@ std::size_t IndentationChecker::add(Indent indent, std::string_view code) {
     if (indent.bytes() != open_.back().bytes()) fail(ambiguous);
   }
   if (open_.size() > limits::kIndentLevels) {
-    throw SourceError(Kind::kLimit, indent.end,
+    throw SourceError(codes::kLimit, indent.end,
                       concat("blocks nest more than ", limits::kIndentLevels, " deep"));
   }
   const bool defines = code.starts_with('@') || code.starts_with("def ") ||
@@ -61,7 +59,7 @@ std::size_t IndentationChecker::add(Indent indent, std::string_view code) {
 
 void IndentationChecker::finish(std::size_t end_of_file) const {
   if (expects_block_ || expects_definition_) {
-    throw SourceError(Kind::kTruncated, end_of_file, "the file ends where a block should start");
+    throw SourceError(codes::kTruncated, end_of_file, "the file ends where a block should start");
   }
 }
 

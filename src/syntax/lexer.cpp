@@ -5,10 +5,10 @@
 #include <optional>
 #include <utility>
 
+#include "contract/error.h"
 #include "syntax/bounds.h"
 #include "syntax/encoding.h"
 #include "syntax/indentation.h"
-#include "syntax/source_error.h"
 #include "syntax/token_order.h"
 #include "text/lanes.h"
 #include "text/lines.h"
@@ -16,8 +16,6 @@
 
 namespace epweave {
 namespace {
-
-using Kind = SourceError::Kind;
 
 bool is_quote(char byte) { return byte == '"' || byte == '\''; }
 bool is_line_end(char byte) { return byte == '\n' || byte == '\r'; }
@@ -119,13 +117,13 @@ class Lexer {
     reject_conflict_marker();
     const Indent indent = indentation();
     if (peek() == '\\') {
-      throw SourceError(Kind::kIndentation, at_, "a statement starts with a backslash");
+      throw SourceError(codes::kIndentation, at_, "a statement starts with a backslash");
     }
     const std::size_t first = at_;
     code_end_ = first;
     while (peek() != '\0' && !(is_line_end(peek()) && brackets_.empty())) token();
     if (!brackets_.empty()) {
-      throw SourceError(Kind::kTruncated, brackets_.back(),
+      throw SourceError(codes::kTruncated, brackets_.back(),
                         concat("this '", source_[brackets_.back()], "' is never closed"));
     }
     const bool has_code = code_end_ > first;
@@ -153,7 +151,7 @@ class Lexer {
     const char byte = peek();
     if ((byte == '<' || byte == '=' || byte == '>' || byte == '|') &&
         looking_at(std::string(7, byte))) {
-      throw SourceError(Kind::kConflict, at_, "the file holds a merge conflict marker");
+      throw SourceError(codes::kConflictMarker, at_, "the file holds a merge conflict marker");
     }
   }
 
@@ -198,12 +196,12 @@ class Lexer {
 
   void continue_line() {
     if (peek() == '\\' && peek(1) != '\0' && !is_line_end(peek(1))) {
-      throw SourceError(Kind::kSyntax, at_, "text follows a line-continuation backslash");
+      throw SourceError(codes::kSyntax, at_, "text follows a line-continuation backslash");
     }
     const bool backslash = peek() == '\\';
     skip_to(next_line(source_, at_), ' ');
     if (backslash && peek() == '\0') {
-      throw SourceError(Kind::kTruncated, at_, "the file ends after a backslash");
+      throw SourceError(codes::kTruncated, at_, "the file ends after a backslash");
     }
     reject_conflict_marker();
   }
@@ -240,7 +238,7 @@ class Lexer {
     const std::size_t length = doubles && peek(1) == byte ? 2 : 1;
     if (peek(length) == '=') return length + 1;
     if (kOperators[byte]) return length;
-    throw SourceError(Kind::kSyntax, at_, "this character has no meaning in Python");
+    throw SourceError(codes::kSyntax, at_, "this character has no meaning in Python");
   }
 
   void symbol() {
@@ -276,7 +274,7 @@ class Lexer {
 
   void open_bracket(std::size_t offset) {
     if (brackets_.size() == limits::kBracketLevels) {
-      throw SourceError(Kind::kLimit, offset,
+      throw SourceError(codes::kLimit, offset,
                         concat("brackets nest more than ", limits::kBracketLevels, " deep"));
     }
     brackets_.push_back(offset);
@@ -286,7 +284,7 @@ class Lexer {
     const char closing = source_[offset];
     const char opening = closing == ')' ? '(' : static_cast<char>(closing - 2);
     if (brackets_.empty() || source_[brackets_.back()] != opening) {
-      throw SourceError(Kind::kSyntax, offset, concat("this '", closing, "' closes nothing"));
+      throw SourceError(codes::kSyntax, offset, concat("this '", closing, "' closes nothing"));
     }
     if (type_parameters_ == brackets_.back()) {
       hide({brackets_.back(), at_});
@@ -311,7 +309,7 @@ class Lexer {
   }
 
   [[noreturn]] void unterminated(const Quote& quote) const {
-    throw SourceError(peek() == '\0' ? Kind::kTruncated : Kind::kSyntax, quote.begin,
+    throw SourceError(peek() == '\0' ? codes::kTruncated : codes::kSyntax, quote.begin,
                       "this string is never closed");
   }
 
@@ -340,7 +338,7 @@ class Lexer {
       } else if (in_format_spec) {
         return;
       } else {
-        throw SourceError(Kind::kSyntax, at_, "a single '}' cannot stand in an f-string");
+        throw SourceError(codes::kSyntax, at_, "a single '}' cannot stand in an f-string");
       }
     }
   }
@@ -400,7 +398,7 @@ class Lexer {
 
 LexedSource lex(std::string_view source) {
   if (source.size() > limits::kFileBytes) {
-    throw SourceError(Kind::kLimit, 0,
+    throw SourceError(codes::kLimit, 0,
                       concat("the file is larger than ",
                              limits::kFileBytes / limits::kKiB / limits::kKiB, " MiB"));
   }

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <ranges>
 
+#include "contract/error.h"
 #include "syntax/bounds.h"
 #include "syntax/indentation.h"
 #include "syntax/nodes.h"
-#include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kLongestLineage = 32;
 
 [[noreturn]] void too_large(std::size_t offset, std::string_view what, std::size_t limit) {
-  throw SourceError(SourceError::Kind::kLimit, offset,
+  throw SourceError(codes::kLimit, offset,
                     concat(what, " larger than ", limit / limits::kKiB, " KiB"));
 }
 
@@ -52,7 +52,7 @@ const Node* docstring_of(const Node& definition) {
 const Node& node_of(const Definition& definition, const Node& root) {
   const Node* name = node_at(root, definition.name_span, "identifier");
   if (name == nullptr) {
-    throw SourceError(SourceError::Kind::kSyntax, definition.name_span.begin,
+    throw SourceError(codes::kSyntax, definition.name_span.begin,
                       "this definition is not valid Python");
   }
   return *name->parent;
@@ -107,7 +107,7 @@ void SourceIndex::outline() {
     definition.name_span = word_after(masked(), keyword.end);
     definition.name = definition.name_span.of(source_);
     if (definition.name.empty()) {
-      throw SourceError(SourceError::Kind::kSyntax, keyword.end, "a name is missing");
+      throw SourceError(codes::kSyntax, keyword.end, "a name is missing");
     }
     definition.header_line = i;
     std::size_t first = i;

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "contract/error.h"
 #include "syntax/keywords.h"
-#include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
 
 [[noreturn, gnu::cold]] void bad_order(std::size_t offset, std::string_view cause) {
-  throw SourceError(SourceError::Kind::kSyntax, offset, std::string(cause));
+  throw SourceError(codes::kSyntax, offset, std::string(cause));
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ void TokenOrder::symbol(std::string_view text, std::size_t offset, std::size_t b
 void TokenOrder::end_line(std::size_t offset, bool at_end_of_file) {
   if (last_ == Last::kOperator || needs_colon_) {
     if (at_end_of_file) {
-      throw SourceError(SourceError::Kind::kTruncated, offset, "the file ends within a statement");
+      throw SourceError(codes::kTruncated, offset, "the file ends within a statement");
     }
     bad_order(offset, needs_colon_ ? "a ':' is missing" : "the statement ends in an operator");
   }

@@ -6,10 +6,10 @@
 #include <ranges>
 #include <span>
 
+#include "contract/error.h"
 #include "syntax/bounds.h"
 #include "syntax/parse.h"
 #include "syntax/regrouping.h"
-#include "syntax/source_error.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -34,7 +34,7 @@ struct GrammarNames {
 };
 
 [[noreturn]] void invalid_syntax(std::size_t offset) {
-  throw SourceError(SourceError::Kind::kSyntax, offset, "this is not valid Python");
+  throw SourceError(codes::kSyntax, offset, "this is not valid Python");
 }
 
 }  // namespace
@@ -78,7 +78,7 @@ void Tree::copy_nodes(std::string_view source, const Parse& parse) {
     node.text = node.span.of(source);
 
     if (open.size() > limits::kTreeDepth) {
-      throw SourceError(SourceError::Kind::kLimit, node.span.begin,
+      throw SourceError(codes::kLimit, node.span.begin,
                         concat("syntax nests more than ", limits::kTreeDepth, " deep"));
     }
     if (!open.empty()) {

@@ -1,1 +1,7 @@
-library_sources += files('diff.cpp', 'edit.cpp', 'lines.cpp', 'word_search.cpp')
+library_sources += files(
+  'diff.cpp',
+  'edit.cpp',
+  'lines.cpp',
+  'suggest.cpp',
+  'word_search.cpp',
+)

@@ -5,15 +5,15 @@
 #include <atomic>
 #include <numeric>
 
-#include "cli/disk.h"
-#include "cli/excerpt.h"
-#include "cli/failure.h"
-#include "cli/parallel.h"
-#include "cli/path_patterns.h"
-#include "cli/replace_file.h"
-#include "cli/settings_table.h"
-#include "cli/suggest.h"
+#include "cli/build/excerpt.h"
+#include "cli/io/disk.h"
+#include "cli/io/path_patterns.h"
+#include "cli/io/replace_file.h"
+#include "cli/io/thread_pool.h"
+#include "cli/settings/settings_table.h"
+#include "contract/error.h"
 #include "scratch_folder.h"
+#include "text/suggest.h"
 
 namespace epweave {
 
@@ -48,7 +48,7 @@ TEST_CASE("a file that changed after it was read is kept, even at the same size"
   const ScratchFolder folder;
   const std::string path = folder.path() + "model.py";
   folder.write("model.py", "theirs");
-  CHECK_THROWS_AS(replace_file(path, "before", "ours"), Failure);
+  CHECK_THROWS_AS(replace_file(path, "before", "ours"), Error);
   CHECK(FileReader().read(path) == "theirs");
   replace_file(path, "theirs", "ours");
   CHECK(FileReader().read(path) == "ours");
@@ -85,7 +85,7 @@ TEST_CASE("settings tables give typed, located values at any depth") {
   CHECK(parallel.value<bool>("on")->location == Location{3, 6});
   CHECK_FALSE(parallel.value<bool>("absent"));
   CHECK_THROWS_WITH((void)parallel.value<bool>("ep"), "`ep` must be true or false");
-  CHECK_THROWS_AS((void)root.tables("parallel"), Failure);
+  CHECK_THROWS_AS((void)root.tables("parallel"), Error);
 
   const SettingsTable boundary = root.tables("boundary").at(0);
   CHECK(boundary.value<std::string>("class")->value == "A");

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "cli/disk.h"
+#include "cli/io/disk.h"
 #include "scratch_folder.h"
 #include "text/strings.h"
 

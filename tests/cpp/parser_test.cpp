@@ -4,7 +4,7 @@
 #include <set>
 
 #include "contract/rule_file.h"
-#include "match/rule_parser.h"
+#include "match/rules/rule_parser.h"
 #include "syntax/parse.h"
 #include "syntax/query.h"
 #include "syntax/source_index.h"

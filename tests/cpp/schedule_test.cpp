@@ -2,9 +2,9 @@
 
 #include <random>
 
+#include "contract/error.h"
 #include "contract/rule_file.h"
 #include "schedule/builder.h"
-#include "schedule/error.h"
 #include "schedule/image.h"
 #include "schedule/replay.h"
 #include "text/strings.h"

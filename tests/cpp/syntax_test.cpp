@@ -2,19 +2,19 @@
 
 #include <optional>
 
+#include "contract/error.h"
 #include "syntax/normal_form.h"
-#include "syntax/source_error.h"
 #include "syntax/source_index.h"
 #include "text/word_search.h"
 
 namespace epweave {
 namespace {
 
-std::optional<SourceError::Kind> lexing_error(std::string_view source) {
+std::optional<Code> lexing_error(std::string_view source) {
   try {
     lex(source);
   } catch (const SourceError& error) {
-    return error.kind();
+    return error.code();
   }
   return std::nullopt;
 }
@@ -34,13 +34,13 @@ TEST_CASE("the mask keeps offsets, and hides all but the code") {
 
 TEST_CASE("a trail byte that looks like a backslash escapes nothing") {
   CHECK(lexing_error("# coding: gbk\ns = '\xB0\\'\n") == std::nullopt);
-  CHECK(lexing_error("# coding: latin-1\ns = '\xB0\\'\n") == SourceError::Kind::kSyntax);
-  CHECK(lexing_error("# coding: utf-7\n") == SourceError::Kind::kEncoding);
+  CHECK(lexing_error("# coding: latin-1\ns = '\xB0\\'\n") == codes::kSyntax);
+  CHECK(lexing_error("# coding: utf-7\n") == codes::kEncoding);
 }
 
 TEST_CASE("tabs must compare alike at one column and at eight") {
   CHECK(lexing_error("if a:\n\tif b:\n\t        c\n") == std::nullopt);
-  CHECK(lexing_error("if a:\n        b\n\tc\n") == SourceError::Kind::kIndentation);
+  CHECK(lexing_error("if a:\n        b\n\tc\n") == codes::kIndentation);
 }
 
 TEST_CASE("the index holds classes at any depth, with their parts and spans") {

@@ -2,7 +2,7 @@
 executable(
   'rewrite-fuzzer',
   'rewrite_fuzzer.cpp',
-  dependencies: epweave_dep,
+  dependencies: core_dep,
   build_by_default: false,
   link_args: '-fsanitize=fuzzer',
 )

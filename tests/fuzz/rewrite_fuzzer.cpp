@@ -3,10 +3,9 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "cli/pipeline.h"
-#include "contract/codes.h"
+#include "contract/error.h"
+#include "engine/rewriter.h"
 #include "syntax/lexer.h"
-#include "syntax/source_error.h"
 
 namespace {
 
@@ -25,7 +24,7 @@ bool has_code(const epweave::SourceOutcome& outcome, const epweave::Code& code) 
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  static const epweave::Pipeline pipeline;
+  static const epweave::Rewriter rewriter;
   const std::string_view source(reinterpret_cast<const char*>(data), size);
   try {
     require(epweave::lex(source).masked.size() == size);
@@ -33,17 +32,17 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     require(error.offset() <= size);
   }
 
-  static_cast<void>(pipeline.revert(source, {.force = true}));
-  const epweave::SourceOutcome first = pipeline.rewrite(source, {});
+  static_cast<void>(rewriter.revert(source, {.force = true}));
+  const epweave::SourceOutcome first = rewriter.rewrite(source, {});
   const bool was_plain = source.find("_ep_") == std::string_view::npos &&
                          source.find("epweave") == std::string_view::npos;
   if (!was_plain) return 0;
   require(!has_code(first, epweave::codes::kSelfCheck));
-  require(pipeline.rewrite(source, {.preview = true}).edits.size() == first.edits.size());
+  require(rewriter.rewrite(source, {.preview = true}).edits.size() == first.edits.size());
   if (first.edits.empty()) return 0;
 
-  const epweave::SourceOutcome second = pipeline.rewrite(first.text, {});
+  const epweave::SourceOutcome second = rewriter.rewrite(first.text, {});
   require(second.edits.empty() && second.findings.size() == first.findings.size());
-  require(pipeline.revert(first.text, {}).text == source);
+  require(rewriter.revert(first.text, {}).text == source);
   return 0;
 }

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/settings/project.h"
+#include "plan/sizes.h"
+
+namespace epweave {
+
+struct ModelInputs {
+  std::string folder;  // Ends in a slash.
+  std::string source;
+  std::string records;
+  std::string class_name;
+  std::string dtype;
+};
+
+struct LoadedModel {
+  ModelSizes sizes;
+  bool has_source = true;  // Otherwise it is an estimate from the config, with made-up names.
+  std::vector<Message> warnings;
+};
+
+// Reads the config, the source, and any checkpoint headers or records. Throws Error.
+LoadedModel load_model(const ModelInputs& inputs, Projects& projects);
+
+// The project, unless its settings are broken. Throws Error.
+const Project& usable(const Project& project);
+
+}  // namespace epweave

@@ -1,0 +1,4 @@
+library_sources += files(
+  'file_pass.cpp',
+  'rewriter.cpp',
+)

@@ -1,0 +1,63 @@
+#include "engine/rewriter.h"
+
+#include <algorithm>
+#include <array>
+
+#include "contract/error.h"
+#include "engine/file_pass.h"
+#include "rewrite/source_format.h"
+#include "syntax/encoding.h"
+#include "text/word_search.h"
+
+namespace epweave {
+namespace {
+
+bool passes_prefilter(std::string_view source, const RuleSet& rules, Direction direction) {
+  static const std::array<std::string, 2> generated{std::string(format::kVersionAttribute),
+                                                    std::string(format::kMarkerStart)};
+  std::string narrow;
+  if (has_wide_encoding(source)) {  // So that a model saved as UTF-16 is reported, not passed over.
+    narrow = source;
+    std::erase(narrow, '\0');
+    source = narrow;
+  }
+  return (direction == Direction::kRewrite && rules.may_match(source)) ||
+         contains_any_word(source, generated);
+}
+
+SourceOutcome run_pass(std::string_view source, const RuleSet& rules, const RewriteOptions& options,
+                       Direction direction, const Requests& requests) {
+  const bool asked_for = std::ranges::any_of(requests, [&](const auto& request) {
+    const std::string_view name = request.first;
+    return options.records != nullptr ||
+           source.find(name.substr(name.rfind('.') + 1)) != std::string_view::npos;
+  });
+  if (!asked_for && !passes_prefilter(source, rules, direction)) return {};
+  try {
+    return FilePass(source, rules, options, direction, requests).run();
+  } catch (const SourceError& error) {
+    const Location location = LineTable(source.substr(0, error.offset())).locate(error.offset());
+    SourceOutcome outcome;
+    outcome.findings.push_back({Severity::kError, error.code(), location, {}, error.what()});
+    return outcome;
+  }
+}
+
+}  // namespace
+
+Rewriter::Rewriter(const std::vector<RuleFile>& rules) : rules_(std::make_shared<RuleSet>(rules)) {}
+
+SourceOutcome Rewriter::rewrite(std::string_view source, const RewriteOptions& options,
+                                std::string_view path,
+                                std::span<const Declaration> declarations) const {
+  const Requests requests =
+      requests_for({path, declarations, options.records.get(), options.plan.get()});
+  if (options.records != nullptr && requests.empty()) return {};
+  return run_pass(source, *rules_, options, Direction::kRewrite, requests);
+}
+
+SourceOutcome Rewriter::revert(std::string_view source, const RewriteOptions& options) const {
+  return run_pass(source, *rules_, options, Direction::kRevert, {});
+}
+
+}  // namespace epweave

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <vector>
+
+#include "contract/block.h"
+#include "match/proof/matcher.h"
+
+namespace epweave {
+
+// Turns the sets that rules found into regions, having accounted for every use of them that a
+// forward pass can reach. Throws Refusal.
+BlockContract prove_block(const ClassInfo& info, const std::vector<Candidate>& candidates,
+                          const ClassContext& context);
+
+}  // namespace epweave

@@ -1,0 +1,134 @@
+#include "match/rules/rules.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "match/rules/rule_parser.h"
+#include "text/strings.h"
+#include "text/word_search.h"
+
+namespace epweave {
+namespace {
+
+bool has_words(const Rule& rule, WordFinder& finder) {
+  return (rule.with_words.empty() || finder.finds_any(rule.with_words)) &&
+         finder.finds_any(rule.words);
+}
+
+}  // namespace
+
+struct Pattern::State {
+  const std::string* text = nullptr;
+  std::once_flag once;
+  std::optional<RE2> compiled;
+};
+
+// Rules repeat each other's patterns, and all projects have the built-in ones.
+Pattern::Pattern(std::string text) {
+  static std::mutex mutex;
+  static std::map<std::string, State> states;
+  const std::scoped_lock lock(mutex);
+  const auto [known, is_new] = states.try_emplace(std::move(text));
+  state_ = &known->second;
+  if (is_new) state_->text = &known->first;
+}
+
+const RE2& Pattern::compiled() const {
+  std::call_once(state_->once, [this] {
+    RE2::Options options(RE2::Quiet);
+    options.set_encoding(RE2::Options::EncodingLatin1);  // Source is bytes in any encoding.
+    state_->compiled.emplace(*state_->text, options);
+  });
+  return *state_->compiled;
+}
+
+bool Pattern::found_in(std::string_view text) const {
+  return RE2::PartialMatch({text.data(), text.size()}, compiled());
+}
+
+const std::string& Pattern::text() const { return *state_->text; }
+
+std::string Pattern::error() const { return std::string(compiled().error()); }
+
+bool Rule::accepts(const Facts& facts) const {
+  const auto holds = [&](const Condition& condition) {
+    return std::ranges::all_of(
+        condition, [&](const auto& test) { return test.second.found_in(facts(test.first)); });
+  };
+  return (when.empty() || std::ranges::any_of(when, holds)) && std::ranges::none_of(unless, holds);
+}
+
+bool Rule::may_accept_class(std::string_view name) const {
+  const auto on_class = [](const auto& test) { return test.first == "class"; };
+  const auto may_hold = [&](const Condition& condition) {
+    return std::ranges::all_of(
+        condition, [&](const auto& test) { return !on_class(test) || test.second.found_in(name); });
+  };
+  const auto holds = [&](const Condition& condition) {
+    return std::ranges::all_of(condition, on_class) && may_hold(condition);
+  };
+  return (when.empty() || std::ranges::any_of(when, may_hold)) &&
+         std::ranges::none_of(unless, holds);
+}
+
+RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
+  for (const RuleFile& file : extra) {
+    rules_.push_back(parse_rule(file));
+    check_rule(rules_.back(), file.path);
+  }
+  for (const RuleFile& file : builtin_rule_files()) {
+    if (file.path.starts_with("regions/")) rules_.push_back(parse_rule(file));
+    if (file.path == "vocabulary.toml") vocabulary_ = parse_vocabulary(file);
+  }
+  std::vector<std::string> prefilters;
+  for (Rule& rule : rules_) {
+    const std::string prefilter = concat("(?:", rule.prefilter.text(), ')');
+    if (std::ranges::find(prefilters, prefilter) == prefilters.end())
+      prefilters.push_back(prefilter);
+    rule.query = std::ranges::find(rules_, rule.query_text, &Rule::query_text)->query;
+    if (!rule.query) rule.query = shallow_query(rule.query_text);
+    if (!rule.query) rule.query = compile_query(rule.query_text);
+  }
+  prefilter_.emplace(join(prefilters, "|"));
+}
+
+bool RuleSet::may_match(std::string_view text) const {
+  WordFinder words(text);
+  const auto rule =
+      std::ranges::find_if(rules_, [&](const Rule& r) { return has_words(r, words); });
+  if (rule == rules_.end()) return false;
+  // A few lines settle it for most models. Only the whole text shows a statement of several lines.
+  return prefilter_->found_in(words.lines_with(rule->words.front())) || prefilter_->found_in(text);
+}
+
+bool RuleSet::may_match_class(std::string_view name, std::string_view masked) const {
+  WordFinder words(masked);
+  std::map<std::string_view, bool> any_rule_fits;  // By word. Spares compiling each rule's pattern.
+  const auto fits = [&](const Rule& rule, std::string_view word) {
+    const std::string_view statements = words.lines_with(word);
+    const auto [known, is_new] = any_rule_fits.try_emplace(word);
+    if (is_new) known->second = !statements.empty() && prefilter_->found_in(statements);
+    return known->second && rule.prefilter.found_in(statements);
+  };
+  return std::ranges::any_of(rules_, [&](const Rule& rule) {
+    return has_words(rule, words) &&
+           std::ranges::any_of(rule.words, [&](const auto& word) { return fits(rule, word); }) &&
+           rule.may_accept_class(name);
+  });
+}
+
+std::vector<RuleMatch> RuleSet::matches(const Tree& tree, Span skipped) const {
+  std::map<const Query*, std::vector<QueryMatch>> by_query;
+  std::vector<RuleMatch> found;
+  for (const Rule& rule : rules_) {
+    const auto [known, is_new] = by_query.try_emplace(rule.query.get());
+    if (is_new) known->second = rule.query->matches(tree, skipped);
+    for (const QueryMatch& match : known->second) found.push_back({&rule, match});
+  }
+  return found;
+}
+
+}  // namespace epweave

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "contract/region.h"
+#include "contract/rule_file.h"
+#include "match/rules/vocabulary.h"
+#include "syntax/query.h"
+
+namespace re2 {
+class RE2;
+}
+
+namespace epweave {
+
+// Gives the text that a rule's condition tests: "attribute", "class", a capture's name, ...
+using Facts = std::function<std::string(std::string_view)>;
+
+// An RE2 pattern that is compiled on first use, since most runs need only a few.
+class Pattern {
+ public:
+  explicit Pattern(std::string text);
+  [[nodiscard]] bool found_in(std::string_view text) const;
+  [[nodiscard]] const std::string& text() const;
+  [[nodiscard]] std::string error() const;  // Empty if the pattern is valid.
+
+ private:
+  struct State;
+  [[nodiscard]] const re2::RE2& compiled() const;
+  State* state_ = nullptr;
+};
+
+// Holds when every pattern is found in its fact.
+using Condition = std::vector<std::pair<std::string, Pattern>>;
+
+// One file of rules/regions. docs/rules.md describes the keys.
+struct Rule {
+  std::string name;
+  std::optional<RegionKind> kind;  // None for a rule that refuses.
+  std::string refusal;
+  std::vector<std::string> words;
+  std::vector<std::string> with_words;
+  Pattern prefilter{""};
+  std::string query_text;
+  std::shared_ptr<const Query> query;  // Rules with the same text share it.
+  std::vector<Condition> when;
+  std::vector<Condition> unless;
+
+  [[nodiscard]] bool accepts(const Facts& facts) const;
+  // Judges only what the name can show.
+  [[nodiscard]] bool may_accept_class(std::string_view name) const;
+};
+
+struct RuleMatch {
+  const Rule* rule = nullptr;
+  QueryMatch captures;
+};
+
+// Safe to share between threads.
+class RuleSet {
+ public:
+  // `extra` rules come before the built-in ones. Throws Error.
+  explicit RuleSet(const std::vector<RuleFile>& extra);
+
+  // Whether a file or class could match some rule. False for nearly all, and far faster than
+  // lexing.
+  [[nodiscard]] bool may_match(std::string_view text) const;
+  [[nodiscard]] bool may_match_class(std::string_view name, std::string_view masked) const;
+  // Outside `skipped`. In the order of the rules, then of the source.
+  [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree, Span skipped) const;
+  [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
+
+ private:
+  std::vector<Rule> rules_;
+  Vocabulary vocabulary_;
+  std::optional<Pattern> prefilter_;  // All rules' in one.
+};
+
+}  // namespace epweave
