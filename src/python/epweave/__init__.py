@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._diagnostics.dump import dump as dump
     from ._diagnostics.profile import profile as profile
     from ._errors import ExpertParallelError as ExpertParallelError
+    from ._errors import ExpertParallelWarning as ExpertParallelWarning
     from ._launch import LaunchBoundary as LaunchBoundary
     from ._launch import LaunchGraph as LaunchGraph
     from ._parallel_model import expert_parameters as expert_parameters
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "ExpertParallelError": "_errors",
+    "ExpertParallelWarning": "_errors",
     "LaunchBoundary": "_launch",
     "LaunchGraph": "_launch",
     "TrainingState": "_checkpoints.training_state",

@@ -1,4 +1,4 @@
-"""The runtime's errors."""
+"""The runtime's errors and warnings."""
 
 
 class ExpertParallelError(RuntimeError):
@@ -7,6 +7,10 @@ class ExpertParallelError(RuntimeError):
 
 class RemoteAttributeError(ExpertParallelError, AttributeError):
     """Also an AttributeError, so that code which probes with `hasattr` still works."""
+
+
+class ExpertParallelWarning(UserWarning):
+    """Something that runs, but probably not as one process would. The message says why."""
 
 
 def refusal(where: str, cause: str, remedy: str) -> ExpertParallelError:
