@@ -24,6 +24,26 @@ class LocalShard(NamedTuple):
     # None for a tensor that belongs to one expert outright and is absent on other ranks.
     full_shape: tuple[int, ...] | None = None
     rows: int = 1
+    # As in LoRA's second factor: of n experts, e has the `rows` columns e, e + n, e + 2n...
+    interleaved: bool = False
+
+    def by_expert(self, tensor: Tensor) -> Tensor:
+        """A view with experts on dimension 0, of anything laid out as the slice or the whole."""
+        if self.interleaved:
+            return tensor.unflatten(1, (self.rows, -1)).movedim(2, 0)
+        return tensor.unflatten(0, (-1, self.rows))
+
+    def joined(self, by_expert: Tensor) -> Tensor:
+        """The inverse of `by_expert`, for any number of experts."""
+        if self.interleaved:
+            return by_expert.movedim(0, 2).flatten(1, 2).contiguous()
+        return by_expert.flatten(0, 1)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's part of `whole`."""
+        if self.full_shape is None:
+            return whole.clone()
+        return self.joined(self.by_expert(whole)[list(self.experts)])
 
 
 class Weights(Protocol):
