@@ -124,7 +124,7 @@ inline constexpr Code kBadLoads{"EP504", "invalid loads",
 inline constexpr Code kNewerFile{"EP505", "written by a newer epweave", "upgrade epweave"};
 inline constexpr Code kNoSource{
     "EP510", "the model's source was not found",
-    "give its file or folder, or that of the transformers package, with --source"};
+    "install a transformers that has the model, or give its file or folder with --source"};
 inline constexpr Code kCannotTell{
     "EP511", "the source does not show how the model is built",
     "run `python -m epweave record` on the model, and pass the result with --records"};
@@ -135,11 +135,13 @@ inline constexpr Code kEstimate{
     "for exact sizes, run `python -m epweave record` on the model, and pass --records"};
 inline constexpr Code kCheckpointDiffers{"EP514", "the checkpoint differs from the model",
                                          "see that config, source and checkpoint belong together"};
+inline constexpr Code kQuantised{"EP515", "the checkpoint is quantised",
+                                 "if you load it into another dtype, give that with --dtype"};
 inline constexpr Code kImpossibleLayout{
     "EP520", "impossible layout", "the world is pp x dp x cp x tp, and ep divides dp x cp x tp"};
 inline constexpr Code kDoesNotFit{
     "EP521", "the model does not fit",
-    "use more ranks, --shard-dense, --pp or --tp, a narrower --dtype, or fewer --tokens"};
+    "use more ranks, --recompute full, --shard-dense, --shard-experts, or fewer --tokens"};
 inline constexpr Code kPlanUnmatched{"EP530", "a boundary of the plan was not found",
                                      "name the file that defines it, or make the plan again"};
 inline constexpr Code kForeignFiles{"EP540", "the folder holds files that epweave did not write",
