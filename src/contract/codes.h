@@ -47,12 +47,16 @@ inline constexpr Code kUnexpectedFailure{
 
 inline constexpr Code kSyntax{"EP101", "invalid syntax", "fix the Python at this place"};
 inline constexpr Code kIndentation{"EP102", "broken indentation", "fix the indentation"};
-inline constexpr Code kConflictMarker{"EP103", "merge conflict", "resolve the conflict first"};
+inline constexpr Code kConflictMarker{
+    "EP103", "merge conflict",
+    "resolve this conflict; epweave resolves those that lie wholly in generated code"};
 inline constexpr Code kEncoding{"EP104", "unusable encoding", "save the file as UTF-8"};
 inline constexpr Code kTruncated{"EP105", "unfinished file",
                                  "close what is open, or restore the file if it was cut short"};
 inline constexpr Code kLimit{"EP106", "past a size limit",
                              "move the MoE block to a smaller file or class, or exclude this file"};
+inline constexpr Code kBadNotebook{"EP107", "invalid notebook",
+                                   "open it in Jupyter and save it again, in format 4"};
 
 inline constexpr Code kExpertsRead{
     "EP201", "experts used other than by calling them",
@@ -112,6 +116,10 @@ inline constexpr Code kNeverInstalled{
     "bind it in this file, in a statement of its own, with types.MethodType"};
 inline constexpr Code kUnmatched{"EP405", "declaration or record matched nothing",
                                  "check the name, and that its file is among the paths given"};
+inline constexpr Code kBadRecords{"EP406", "invalid records",
+                                  "write them again with `python -m epweave record`"};
+inline constexpr Code kRecordsUnplanned{"EP407", "the plan lacks a recorded block",
+                                        "make it again with `epweave plan --records`"};
 
 // Planning and publishing.
 
