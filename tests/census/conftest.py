@@ -9,6 +9,9 @@ import pytest
 from copies import installed_transformers, rewritten_copy
 from ranks import Ranks
 
+_APART = {"4.57": "transformers_4", "5.27": "transformers_newest"}
+_PRELOAD = ["pytest", "parity", "transformers.modeling_utils"]
+
 
 class Release(NamedTuple):
     original: Path
@@ -17,20 +20,36 @@ class Release(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def release(request, binary, tmp_path_factory):
-    """A function from "5.17" or "4.57" to its `Release`."""
+def installed(request):
+    """A function from a release's number to its package, and what to put on the import path."""
+
+    def find(number):
+        if number not in _APART:
+            return installed_transformers(), []
+        folder = request.getfixturevalue(_APART[number])  # With the libraries that it needs.
+        return folder / "transformers", [folder]
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def release(installed, binary, tmp_path_factory):
+    """A function from a release's number to its `Release`."""
 
     @functools.cache
     def prepare(number):
-        if number.startswith("4"):
-            original = request.getfixturevalue("transformers_4") / "transformers"
-        else:
-            original = installed_transformers()
+        original, path = installed(number)
         copy = rewritten_copy(original, tmp_path_factory.mktemp(f"transformers-{number}"), binary)
-        # Release 4 needs the older libraries that lie beside it.
-        path = [copy.parent, original.parent] if number.startswith("4") else [copy.parent]
-        ranks = Ranks(2, path, preload=["pytest", "parity", "transformers.modeling_utils"])
-        return Release(original, copy, stack.enter_context(ranks))
+        return Release(
+            original, copy, stack.enter_context(Ranks(2, [copy.parent, *path], _PRELOAD))
+        )
 
     with contextlib.ExitStack() as stack:
         yield prepare
+
+
+@pytest.fixture(scope="session")
+def unedited(installed):
+    """A function from a release's number to ranks that import it as it was installed."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda n: stack.enter_context(Ranks(2, installed(n)[1], _PRELOAD)))

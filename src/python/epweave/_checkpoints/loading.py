@@ -18,6 +18,7 @@ from .._compat.transformers import is_model_class
 from .._errors import refusal
 from .._parallel_model import ParallelModel
 from .._ranks.replicas import copy_from_first_rank
+from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
 from .._setup.plan import PlanSource
 from . import pretrained
@@ -58,10 +59,11 @@ def from_pretrained(
                 model = pretrained.build(cls, path, dtype, files.dtype, options)
             else:
                 model = _build(cls, dtype, options)
-        reader = Reader(model, files, str(path), target, is_stage=layout.pipelined)
-        reader.read_tables()
-
-    apply(model, layout, read_plan or place_evenly, executor)
+    with rewritten_in_memory(model, layout):
+        with layout.failing_together("from_pretrained"):
+            reader = Reader(model, files, str(path), target, is_stage=layout.pipelined)
+            reader.read_tables()
+        apply(model, layout, read_plan or place_evenly, executor)
     with layout.failing_together("from_pretrained"):
         new = reader.read_rest(ParallelModel.of(model).local_shards(), progress)
     copy_from_first_rank(type(model).__name__, [tensor.data for tensor in new], layout.data)

@@ -15,6 +15,7 @@ from torch import nn
 
 from .._compat import transformers as private
 from .._errors import refusal
+from .remote_code import SOURCE_FOLDER, save_code
 
 _BUILD_OPTIONS = ("attn_implementation", "experts_implementation")
 
@@ -63,6 +64,7 @@ def build(
     config.name_or_path = str(folder)
     config.dtype = dtype = as_dtype(dtype or config.dtype or stored_dtype or torch.float32)
     model = private.from_config(cls, config, dtype=dtype, **trust, **chosen)
+    vars(model)[SOURCE_FOLDER] = folder.absolute()
     _keep_in_fp32(model, dtype)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder))
@@ -112,9 +114,7 @@ def write_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = str(model.dtype).removeprefix("torch.")
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    if private.is_remote_code(model):  # Remote code travels with its checkpoint.
-        module = importlib.import_module("transformers.dynamic_module_utils")
-        module.custom_object_save(model, folder, config=config)
+    save_code(model, config, folder)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

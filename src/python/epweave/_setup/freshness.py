@@ -14,6 +14,8 @@ from typing import Any
 from .._binary import binary_path
 from .._errors import refusal
 
+IN_MEMORY = "_ep_in_memory"  # Marks what this process has rewritten, which is current as it is.
+
 _trusted = threading.Event()
 
 
@@ -30,6 +32,8 @@ def source_name(defined: Any) -> str:
 
 def check_current(parts: Iterable[Any]) -> None:
     for part in () if _trusted.is_set() else dict.fromkeys(parts):
+        if IN_MEMORY in vars(part):
+            continue
         try:
             path = inspect.getsourcefile(part if inspect.isclass(part) else inspect.unwrap(part))
             os.stat(path or "")

@@ -34,6 +34,7 @@ from .._sharding.weights import named_tensors
 from .._training.dense import sum_over_the_sequence
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
 from .freshness import check_current
+from .in_memory import MemoryRewrite, rewritten_in_memory
 from .plan import Plan, PlanSource
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -64,10 +65,11 @@ def parallelize(
     a path or parsed. `sequence_parallel` says that tensor-parallel ranks bring different tokens.
     `timeout` limits the wait for another rank; by default it is that of the default group.
     """
-    if not dist.is_initialized():
-        find_blocks(model)  # A model that was never rewritten is the likelier mistake.
+    if not dist.is_initialized() and not (rewrite := MemoryRewrite(model)).has_blocks:
+        rewrite.refuse()  # This can be learnt without starting ranks.
     layout, read = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
-    return apply(model, layout, read or place_evenly, executor)
+    with rewritten_in_memory(model, layout):
+        return apply(model, layout, read or place_evenly, executor)
 
 
 def arrange(
