@@ -226,7 +226,7 @@ def _described(scope: Scope) -> dict[str, dict[str, Any]]:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             owner, _, name = ast.unparse(target).rpartition(".")
-            if name == "ep_enable" or name.startswith("_ep_"):
+            if name == "ep_enable" or (name.startswith("_ep_") and name != "_ep_boundary"):
                 found.setdefault(owner, {})[name] = node.value
     return {
         owner: {name: ast.literal_eval(value) for name, value in values.items()}
