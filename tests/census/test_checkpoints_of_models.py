@@ -182,7 +182,7 @@ def _lora(folder, listed):
     with refused(match="only this rank's experts"):
         model.get_base_model().save_pretrained(own)
     with refused(match="PEFT adapters.*merge_and_unload"):
-        epweave.save_pretrained(model, folder / "merged")
+        epweave.save_pretrained(model.get_base_model(), folder / "merged")
     epweave.save_pretrained(model.merge_and_unload(), folder / "merged")
     merged = reference.merge_and_unload()
     again = type(merged).from_pretrained(folder / "merged")

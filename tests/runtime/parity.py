@@ -56,7 +56,7 @@ def local_part(model):
         share = shares.get(id(parameter))
         if share is None or share.full_shape is None:
             return whole
-        return whole.unflatten(0, (-1, share.rows))[list(share.experts)].flatten(0, 1)
+        return share.cut(whole)
 
     return part
 

@@ -64,6 +64,12 @@ class Boundary:
         return anchored(output, anchors)[0]
 
     def _find(self, experts: nn.Module) -> ExpertSet | None:
+        known = self.sets.get(experts)
+        if known is None or known.weights.module is not experts:  # PEFT wraps and unwraps stacks.
+            self.sets = {
+                found.weights.module if isinstance(found, StackedSet) else module: found
+                for module, found in self.sets.items()
+            }
         if experts not in self.sets:
             raise refusal(
                 self.label,

@@ -14,6 +14,7 @@ from .._compat.transformers import is_model
 from .._errors import refusal
 from .._guards.wrappers import unwrapped
 from . import pretrained
+from .adapters import has_adapters, save_adapters
 from .recipes import for_saving, unchanged
 from .state import WholeState
 from .tensor_files import Draft
@@ -29,14 +30,17 @@ def save_pretrained(
 
     Every rank calls this, and it returns once the checkpoint is complete. Only rank 0 writes, and
     it holds one shard at a time. An earlier checkpoint in the folder stays whole until then.
+    Of a PEFT model it writes the adapters.
     """
     model = unwrapped(model)
+    if has_adapters(model):
+        save_adapters(model, Path(folder))
+        return
     state = WholeState(model)
     draft = Draft(Path(folder))
     is_writer = dist.get_rank() == 0
     try:
         with state.layout.failing_together("save_pretrained"):
-            _check_no_adapters(model)
             if is_writer:
                 draft.begin()
                 if is_model(model):
@@ -53,15 +57,6 @@ def save_pretrained(
                     pass
     finally:
         draft.discard()
-
-
-def _check_no_adapters(model: nn.Module) -> None:
-    if any(hasattr(type(module), "get_base_layer") for module in model.modules()):
-        raise refusal(
-            type(model).__name__,
-            "it has PEFT adapters, which an ordinary checkpoint has no place for",
-            "Save them with the PEFT model's own save_pretrained, or call merge_and_unload() first",
-        )
 
 
 def _shard_limit(state: WholeState) -> int:

@@ -16,6 +16,7 @@ from .._parallel_model import ParallelModel
 from .._ranks.channel import Header
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
+from .._sharding.weights import LocalShard
 
 
 class _Part(NamedTuple):
@@ -23,10 +24,7 @@ class _Part(NamedTuple):
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None  # None for a value that is not a tensor.
-    # As in `LocalShard`.
-    experts: tuple[int, ...] = ()
-    full_shape: tuple[int, ...] | None = None
-    rows: int = 1
+    shard: LocalShard | None = None  # For a slice; without its tensor.
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -46,10 +44,11 @@ def local_state(model: nn.Module) -> dict[str, Any]:
 class WholeState:
     """Yields one whole tensor at a time on rank 0. Every rank must make it and exhaust it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, local: dict[str, Any] | None = None) -> None:
+        """`local` is some of the values of `local_state`, under any keys."""
         parallel = ParallelModel.of(model)
         self.layout: Layout = parallel.layout
-        self.local = local_state(model)
+        self.local = local_state(model) if local is None else local
         self.layout.channel.sync_header(Header("gathering the state"))
 
         # In each stage, the first expert group speaks for the experts, and its first rank for
@@ -75,7 +74,7 @@ class WholeState:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         parts = {key: next(iter(holders.values())) for key, holders in self._holders.items()}
-        return {key: part.full_shape or part.shape for key, part in parts.items()}
+        return {key: (p.shard and p.shard.full_shape) or p.shape for key, p in parts.items()}
 
     @torch.no_grad()
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -95,13 +94,11 @@ class WholeState:
         whole = None
         for rank, part in holders.items():
             value = _copied(own) if rank == 0 else self._receive(rank, part)
-            if part.full_shape is None:
+            if part.shard is None or part.shard.full_shape is None:
                 return value
             if whole is None:
-                whole = value.new_empty(part.full_shape)
-            by_expert = whole.unflatten(0, (-1, part.rows))
-            for at, expert in enumerate(part.experts):
-                by_expert[expert] = value[at * part.rows : (at + 1) * part.rows]
+                whole = value.new_empty(part.shard.full_shape)
+            part.shard.by_expert(whole)[list(part.shard.experts)] = part.shard.by_expert(value)
         return whole
 
     def _receive(self, rank: int, part: _Part) -> Any:
@@ -118,8 +115,7 @@ class WholeState:
 def _part(value: Any, shard: Any) -> _Part:
     if not isinstance(value, Tensor):
         return _Part()
-    sliced = (shard.experts, shard.full_shape, shard.rows) if shard else ()
-    return _Part(tuple(value.shape), value.dtype, *sliced)
+    return _Part(tuple(value.shape), value.dtype, shard and shard._replace(tensor=None))
 
 
 def _copied(value: Any) -> Any:

@@ -127,7 +127,7 @@ def _entries(key: str, value: Any, shard: LocalShard | None) -> Iterator[tuple[s
         yield key, value.detach()
     else:
         for at, expert in enumerate(shard.experts):
-            yield f"{key}[{expert}]", value.detach()[at * shard.rows : (at + 1) * shard.rows]
+            yield f"{key}[{expert}]", shard.by_expert(value.detach())[at]
 
 
 def _loaded(state: dict[str, Any], key: str, value: Any, shard: LocalShard | None) -> Any:

@@ -63,7 +63,7 @@ def _check_saves_no_experts(model: Any) -> None:
         raise refusal(
             type(model).__name__,
             "it has adapters on experts, and would write only those of this rank",
-            "Call epweave.save_pretrained(model.merge_and_unload(), folder) on every rank",
+            "Call epweave.save_pretrained(model, folder) on every rank",
         )
 
 

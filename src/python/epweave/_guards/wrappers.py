@@ -22,6 +22,7 @@ from .._experts.expert_set import ExpertSet
 from .._parallel_model import ParallelModel, is_parallel
 from .._sharding.listed_weights import ListedWeights
 from .._sharding.weights import named_tensors
+from .adapters import follow_adapters
 from .stock_saving import guard_save_pretrained, guard_saving
 
 
@@ -85,6 +86,7 @@ def _watch_for_parents() -> None:
 def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
+    follow_adapters(parent, name, child)
     guard_save_pretrained(parent, child)
     if isinstance(parent, DistributedDataParallel) and is_parallel(child):
         _prepare(parent, child)

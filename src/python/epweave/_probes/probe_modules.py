@@ -20,6 +20,7 @@ from .._compat.torch import (
     submodules,
     without_dispatch_modes,
 )
+from .._sharding.adapters import beneath, walk, wraps_a_weight
 
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}
 
@@ -27,7 +28,11 @@ _MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}
 def bare_copy(
     module: nn.Module, tensor_for: Callable[[str, Tensor], Tensor], prefix: str = ""
 ) -> nn.Module:
-    """The same module without hooks, and with `tensor_for(name, tensor)` for each of its own."""
+    """The same module without hooks, and with `tensor_for(name, tensor)` for each of its own.
+
+    Adapters on a weight are left out, since a probe makes up the weight's value anyway.
+    """
+    module = beneath(module)
     copy = object.__new__(type(module))
     state = vars(copy)
     for key, value in vars(module).items():
@@ -68,7 +73,8 @@ def structure_key(root: nn.Module) -> tuple[Any, ...]:
                 if name not in _MODULE_STATE and name != "forward"
             ),
         )
-        for path, module in root.named_modules()
+        for path, _, module in walk(root)
+        if not wraps_a_weight(module)
     )
 
 

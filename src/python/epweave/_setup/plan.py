@@ -14,6 +14,7 @@ from torch import nn
 
 from .._errors import refusal
 from .._ranks.placement import Placement
+from .._sharding.adapters import added_tensors
 from .blocks import Block, FoundSet, rewritten_parts
 
 FORMAT = 1
@@ -160,6 +161,8 @@ def _expert_parameters(sets: Sequence[FoundSet]) -> tuple[int, int]:
                 sharded[id(tensor)] = tensor.numel()
         for tensor in (*weights.module.parameters(), *weights.module.buffers()):
             every[id(tensor)] = tensor.numel()
+        for tensor in added_tensors(weights.module):  # A plan is made for the model without them.
+            sharded[id(tensor)] = every[id(tensor)] = 0
     return sum(sharded.values()), sum(every.values())
 
 

@@ -2,6 +2,7 @@
 
 Which tensors are stacked, and which attributes count the experts, is a guess made from shapes
 and names. The probe tests the guess against the unsliced module before any row is sent.
+Names are those that the tensors have without PEFT's wrappers, which may come and go.
 """
 
 from __future__ import annotations
@@ -16,10 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat.torch import own_buffers, own_parameters, submodules
 from .._errors import refusal
 from .._ranks.placement import Placement
+from . import adapters
 from .access_guard import ShardAccessGuard
-from .weights import LocalShard, named_tensors
+from .weights import LocalShard
 
 _COUNT_NAME = re.compile(r"expert|^(num_|n_)?groups$|^_?(n|e|num)$", re.IGNORECASE)
 _NOT_A_COUNT = re.compile(r"size|dim|width|top|per_tok|shared|capacity|active|features")
@@ -28,12 +31,12 @@ _SMALL = 1 << 14
 
 class StackedWeights:
     def __init__(self, module: nn.Module, label: str) -> None:
-        self.module = module
+        self.module = module  # What the block calls: the user's module, or a wrapper of it.
         self.label = label
         self.inside = False  # True while the boundary is calling the module.
         self.local: tuple[int, ...] = ()
 
-        tensors = {name: t for name, t in named_tensors(module) if t.dim() > 0}
+        tensors = {name: t for name, _, t in _own_tensors(module) if t.dim() > 0}
         named = list(_named_counts(module))
         lengths, flat = self._lengths(tensors, [value for *_, value in named])
         self.count = lengths[-1]
@@ -54,9 +57,8 @@ class StackedWeights:
                     f"`{name}` is a {type(tensors[name].data).__name__}, which cannot be sliced",
                     "Call parallelize before quantising or sharding the experts in another way",
                 )
-        self.guard = ShardAccessGuard(
-            label, module, {name: shape for name, (shape, _) in self.stacked.items()}
-        )
+        paths = {name: path for name, path, _ in _own_tensors(module)}
+        self.guard = _Guard(self, {paths[name]: shape for name, (shape, _) in self.stacked.items()})
         self.counts = [count for count in named if count[-1] in lengths or count[-1] > self.count]
         # Tables of numbers (a permutation, say) mean something, so the probe needs the real ones.
         self.tables = {
@@ -76,7 +78,7 @@ class StackedWeights:
             counted = sorted(length for length in weight if length in named)
             return counted or [weight.most_common(1)[0][0]], set()
         lists = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-        if not any(isinstance(module, lists) for module in self.module.modules()):
+        if not any(isinstance(module, lists) for *_, module in adapters.walk(self.module)):
             matrices = {len(tensor) for tensor in tensors.values() if tensor.dim() == 2}
             for count in named:
                 if flat := {length for length in matrices if length % count == 0}:
@@ -88,38 +90,76 @@ class StackedWeights:
         )
 
     def claims(self, placement: Placement) -> Iterator[tuple[str, Tensor, object]]:
-        for name, tensor in named_tensors(self.module):
-            if name in self.stacked:
-                yield name, tensor, placement
+        for shard in self.local_shards():
+            yield shard.name, shard.tensor, placement
 
     def shard(self, placement: Placement, rank: int, done: set[int]) -> None:
-        self.local = placement.held[rank]
+        self.hold(placement.held[rank])
         for shard in self.local_shards():
             tensor = shard.tensor
             if id(tensor) in done:
                 continue
             done.add(id(tensor))
-            by_expert = tensor.detach().unflatten(0, (-1, shard.rows))
-            kept = by_expert[list(shard.experts)].flatten(0, 1)
+            kept = shard.cut(tensor.detach())
             # The object stays, for the sake of ties and optimizers. Passing through another dtype
             # makes autograd forget the old shape, which a graph that is still alive would pin.
             tensor.grad = None
             other = torch.float64 if tensor.dtype != torch.float64 else torch.float32
             tensor.data = kept.new_empty(0, dtype=other)
             tensor.data = kept
-        self._guard_forward()
+        own = adapters.beneath(self.module)
+        own.forward = _GuardedForward(self, own)
+
+    def hold(self, experts: tuple[int, ...]) -> None:
+        """Notes which experts the tensors have rows for."""
+        self.local = experts
+        self.resize_adapters()
+
+    def resize_adapters(self, *, whole: bool = False) -> None:
+        for name, _, wrapper in self._wrappers():
+            shape = self.stacked[name][0]
+            adapters.resize(wrapper, shape, shape[0] if whole else self._length(name))
 
     def local_shards(self) -> Iterator[LocalShard]:
-        for name, tensor in named_tensors(self.module):
-            if name in self.stacked:
-                shape, rows = self.stacked[name]
-                experts = tuple(e for e in self.local if e < shape[0] // rows)
-                yield LocalShard(name, tensor, experts, shape, rows)
+        # Not in the module's order, which PEFT changes on the ranks where it has run.
+        found = {name: (path, tensor) for name, path, tensor in _own_tensors(self.module)}
+        shards = {
+            name: LocalShard(*found[name], self._experts(name), shape, rows)
+            for name, (shape, rows) in self.stacked.items()
+            if name in found
+        }
+        yield from shards.values()
+        for name, path, wrapper in self._wrappers():
+            yield from adapters.factors(wrapper, path, shards[name])
+
+    def _experts(self, name: str) -> tuple[int, ...]:
+        shape, rows = self.stacked[name]
+        return tuple(e for e in self.local if e < shape[0] // rows)
+
+    def _length(self, name: str) -> int:
+        return len(self._experts(name)) * self.stacked[name][1]
+
+    def _wrappers(self) -> Iterator[tuple[str, str, Any]]:
+        """Those of stacked weights, each with the weight's name and its own prefix."""
+        for plain, path, module in adapters.walk(self.module):
+            if adapters.wraps_a_weight(module) and plain + module.parameter_name in self.stacked:
+                yield plain + module.parameter_name, path, module
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the module, hooks and all, on locally numbered experts."""
         with self.opened():
             return self.module(*args, **kwargs)
+
+    def check_lengths(self) -> None:
+        for shard in self.local_shards():
+            length = shard.tensor.shape[shard.interleaved]
+            if length != len(shard.experts) * shard.rows:
+                raise refusal(
+                    self.label,
+                    f"`{shard.name}` has the shape {tuple(shard.tensor.shape)}, which is not that "
+                    f"of this rank's {len(shard.experts)} of the {self.count} experts",
+                    "Give a parallel model whole weights only through load_state_dict",
+                )
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -137,7 +177,7 @@ class StackedWeights:
         undo = []
         for path, holder, name, value in self.counts:
             local = sum(e < value for e in experts) + max(0, value - self.count)
-            state = vars(module.get_submodule(path))
+            state = vars(_submodule(module, path))
             key = holder or name
             undo.append((state, key, state[key]))
             state[key] = _Overridden(state[key], name, local) if holder else local
@@ -147,21 +187,48 @@ class StackedWeights:
             for state, key, old in reversed(undo):
                 state[key] = old
 
-    def _guard_forward(self) -> None:
-        forward = self.module.forward
 
-        @functools.wraps(forward)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            if not self.inside:
-                raise refusal(
-                    self.label,
-                    "the experts were called around the boundary, and this rank has only some",
-                    "Call the block, or run `epweave explain` on the file that makes this call",
-                )
-            return forward(*args, **kwargs)
+def sharded_by(module: nn.Module) -> StackedWeights | None:
+    """What has sliced `module`, or the module inside it if it is one of PEFT's wrappers."""
+    forward = vars(adapters.beneath(module)).get("forward")
+    return forward.weights if isinstance(forward, _GuardedForward) else None
 
-        vars(guarded)["_ep_replaces"] = vars(self.module).get("forward")
-        self.module.forward = guarded
+
+class _GuardedForward:
+    """An object and not a closure, so that a deep copy of the module calls the copy."""
+
+    def __init__(self, weights: StackedWeights, module: nn.Module) -> None:
+        functools.update_wrapper(self, module.forward)
+        self.weights = weights
+        self.original = module.forward
+        self._ep_replaces = vars(module).get("forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.weights.inside:
+            raise refusal(
+                self.weights.label,
+                "the experts were called around the boundary, and this rank has only some",
+                "Call the block, or run `epweave explain` on the file that makes this call",
+            )
+        return self.original(*args, **kwargs)
+
+
+class _Guard(ShardAccessGuard):
+    """A block that reads the number of experts from PEFT's wrapper must find the true one."""
+
+    def __init__(self, weights: StackedWeights, shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__(weights.label, weights.module, shapes)
+        self._weights = weights
+
+    @torch.compiler.disable
+    def draw(self, *_: Any) -> None:
+        super().draw()
+        self._weights.resize_adapters(whole=True)
+
+    @torch.compiler.disable
+    def lift(self, *_: Any) -> None:
+        super().lift()
+        self._weights.resize_adapters()
 
 
 class _Overridden:
@@ -175,9 +242,25 @@ class _Overridden:
         return getattr(config, name)
 
 
+def _own_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    """The user's parameters and buffers, each with its name without wrappers and with them."""
+    for plain, path, module in adapters.walk(root):
+        for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+            if tensor is not None:
+                yield plain + key, path + key, tensor
+
+
+def _submodule(module: nn.Module, prefix: str) -> nn.Module:
+    for key in prefix.split(".")[:-1]:
+        module = submodules(adapters.beneath(module))[key]
+    return adapters.beneath(module)
+
+
 def _named_counts(root: nn.Module) -> Iterator[tuple[str, str, str, int]]:
-    """(submodule, config attribute or "", name, value) for what is named like a count."""
-    for path, module in root.named_modules():
+    """(submodule's prefix, config attribute or "", name, value) for what is named like a count."""
+    for path, _, module in adapters.walk(root):
+        if adapters.wraps_a_weight(module):
+            continue
         holders = {"": vars(module)}
         for key, value in vars(module).items():
             if key in ("config", "cfg", "args") and hasattr(value, "__dict__"):

@@ -1,0 +1,30 @@
+"""Ranks that have imported the trainers and PEFT, which is slow. All tests here share them."""
+
+import shutil
+import subprocess
+
+import pytest
+from ranks import Ranks
+
+_PRELOAD = ["pytest", "parity", "peft"]
+
+
+@pytest.fixture(scope="session")
+def small_models(repository, binary, tmp_path_factory):
+    """A folder with a rewritten `models.py`."""
+    folder = tmp_path_factory.mktemp("small_models")
+    shutil.copy(repository / "fixtures/runtime/models.py", folder)
+    subprocess.run([binary, "rewrite", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def two(small_models):
+    with Ranks(2, [small_models], _PRELOAD) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def four(small_models):
+    with Ranks(4, [small_models], _PRELOAD) as ranks:
+        yield ranks
