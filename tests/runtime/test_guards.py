@@ -180,9 +180,9 @@ class _ChangesInput(nn.Linear):
         return super().forward(x.relu_())
 
 
-class _ReturnsTuple(nn.Linear):
+class _ReturnsGenerator(nn.Linear):
     def forward(self, x):
-        return super().forward(x), None
+        return (row for row in super().forward(x))
 
 
 class _Fails(nn.Linear):
@@ -205,7 +205,7 @@ def _bad_expert(cls, pattern, mode):
     ("cls", "pattern"),
     [
         (_ChangesInput, "Scripted .*changed its input"),
-        (_ReturnsTuple, "Scripted .*returned a tuple"),
+        (_ReturnsGenerator, "Scripted .*returned something that cannot be sent"),
         (_Fails, "the expert's own error"),
     ],
 )

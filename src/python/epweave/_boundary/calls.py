@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from .._compat.torch import version_of
 from .._dispatch.anchors import anchored
-from .._dispatch.exchange import TokenChunk
 from .._errors import refusal
-from .._experts.expert_set import CallSettings, ExpertSet
+from .._experts.expert_set import ExpertSet
 from .._experts.listed_set import ListedSet, versioned
 from .aliasing import shared_between
 
@@ -71,22 +70,9 @@ class Calls:
                 "an expert's input is changed in place later in the loop, before the expert runs",
                 "Pass the expert a copy, or make that change out of place",
             )
-        owners = experts.placement.owners
-        loads = [0] * len(owners)
-        chunks = []
-        for call in calls:
-            if call.number is not None:
-                rows = call.x.shape[:-1].numel()
-                loads[call.number] += rows
-                chunks.append(TokenChunk(owners[call.number], call.number, (call.x,), rows))
-        settings = CallSettings.now(chunks[0].tensors[0].device) if chunks else None
-        results = iter(experts.exchange(settings, chunks, loads).results)
-        return iter(
-            [
-                (experts.call(c.expert, c.x) if c.number is None else next(results), c.keep)
-                for c in calls
-            ]
-        )
+        sharded = [(call.number, (call.x,), {}) for call in calls if call.number is not None]
+        results = iter(experts.run(sharded).results)
+        return iter([(c.expert(c.x) if c.number is None else next(results), c.keep) for c in calls])
 
     @torch.compiler.disable
     def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> list[tuple[Tensor, Any]]:

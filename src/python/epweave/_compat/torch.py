@@ -48,6 +48,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+@defined_in("torch.autograd.forward_ad")
+def is_in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 @defined_in("torch.autograd.variable")
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the backward pass that is under way ends."""

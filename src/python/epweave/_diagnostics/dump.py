@@ -130,7 +130,7 @@ class _Recorder(Observer):
 
             def on_gradient(gradient: Tensor | None) -> None:
                 hook.remove()  # A leaf would keep it for every later backward pass.
-                if gradient is not None:
+                if gradient is not None and gradient.numel():  # An empty one may as well be None.
                     session.pending += session.take(later, gradient, pick)
 
             hook = tensor.register_hook(on_gradient)

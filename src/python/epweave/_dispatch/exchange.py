@@ -1,9 +1,8 @@
-"""The seam between what is sent (the four kinds of region) and how it travels (an executor).
+"""One exchange: tokens are dispatched to their experts' ranks, and the results are combined.
 
-A region turns its call into *chunks*, each a few tensors bound for one expert or one rank. The
-header collective tells each rank which chunks to expect, and the result is an `Exchange`. The
-executor delivers the chunks, has them served, and brings back one tensor for each. It knows
-nothing of routing or of the user's module.
+The header collective tells each rank what to expect, and the result is an `Exchange`. Tokens then
+travel as one buffer with split sizes (`all_to_all`), or as chunks of any shapes, each for one
+expert, which an `Executor` delivers. Neither knows of routing or of the user's module.
 
 Every exchange runs inside a call of the launch boundary, which its `watch` holds.
 """
@@ -12,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,7 +21,7 @@ from .._ranks.channel import Channel, Header
 from .._ranks.placement import Placement
 from .watch import Watch
 
-ALIGNMENT = 64  # Of tensors in a message. Some matrix kernels reject rows at an odd address.
+_CHECKED_HEADERS = 4  # Two backward passes.
 
 
 class Spec(NamedTuple):
@@ -40,11 +39,49 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class BackwardChecks:
+    """An expert set's first backward passes send headers, which find a skipped one at once."""
+
+    def __init__(self) -> None:
+        self._left = _CHECKED_HEADERS
+
+    def check(self, channel: Channel, header: Header) -> None:
+        if self._left:
+            channel.sync_header(header)
+            self._left -= 1
+        else:
+            channel.skip_header(header)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    channel: Channel
+    label: str  # The expert set's dotted name and its block's class.
+    block: int
+    serial: int  # The same on every rank of the group.
+    device: torch.device
+    backward: bool  # Whether any rank needs a backward pass. If so, every rank must enter it.
+    before_backward: Sequence[Callable[[], None]]  # Run before any expert gets its gradient.
+    checks: BackwardChecks
+    watch: Watch
+
+    def header(self, stage: str) -> Header:
+        return Header(stage, self.block, self.serial)
+
+    def first_anchor(self, after: Tensor | None) -> Tensor:
+        return torch.empty(0, device=self.device, requires_grad=True) if after is None else after
+
+
 class TokenChunk(NamedTuple):
     peer: int  # The owner when sending, the sender when serving. It may be this rank.
     expert: int | None  # The global number, or None for all of the owner's experts at once.
     tensors: tuple[Tensor, ...]
     rows: int  # The rows that the experts will compute for it.
+    structure: bytes = b""  # What surrounds the tensors, where they are not simply one argument.
+
+    def spec(self) -> ChunkSpec:
+        specs = tuple(map(Spec.of, self.tensors))
+        return ChunkSpec(self.peer, self.expert, specs, self.rows, self.structure)
 
 
 class ChunkSpec(NamedTuple):
@@ -54,53 +91,55 @@ class ChunkSpec(NamedTuple):
     expert: int | None
     specs: tuple[Spec, ...]
     rows: int
+    structure: bytes
+
+    def filled(self, tensors: tuple[Tensor, ...]) -> TokenChunk:
+        return TokenChunk(self.peer, self.expert, tensors, self.rows, self.structure)
 
 
-@dataclass
-class Exchange:
-    channel: Channel
-    label: str  # The expert set's dotted name and its block's class.
-    block: int
-    serial: int  # The same on every rank of the group.
-    device: torch.device
-    # Whether any rank needs a backward pass. If so, every rank must enter it.
-    backward: bool
-    # Whether any chunk in the group leaves its rank.
-    travels: bool
-    outgoing: list[TokenChunk]
-    rows_sent: int  # To other ranks.
+class Reply(NamedTuple):
+    """What an expert made of a chunk. It has at least one tensor."""
+
+    tensors: tuple[Tensor, ...]
+    structure: bytes = b""
+
+    def spec(self, backward: bool) -> ReplySpec:
+        specs = (Spec(tuple(t.shape), t.dtype, t.requires_grad and backward) for t in self.tensors)
+        return ReplySpec(tuple(specs), self.structure)
+
+
+class ReplySpec(NamedTuple):
+    specs: tuple[Spec, ...]
+    structure: bytes = b""
+
+
+class Chunks(NamedTuple):
+    """All that an executor needs to know of one exchange's chunks."""
+
+    outgoing: Sequence[TokenChunk]
     # By peer, and for each peer in the order of its `outgoing`. This rank's own are included.
-    incoming: list[ChunkSpec]
-    # Runs the local experts on any subset of the arrived chunks, giving one tensor for each.
-    serve: Callable[[Sequence[TokenChunk]], list[Tensor]]
+    incoming: Sequence[ChunkSpec]
+    travels: bool  # Whether any chunk in the group leaves its rank.
+    # Runs the local experts on any subset of the arrived chunks.
+    serve: Callable[[Sequence[TokenChunk]], list[Reply]]
     # What will come back for each outgoing chunk. On every rank or on none it is None, which
     # means that only the owners can say, after serving, and that they share any error then.
-    replies: list[Spec] | None
-    # To be called in backward before any expert's gradient is accumulated.
-    before_backward: Callable[[], None]
-    watch: Watch
-
-    def header(self, stage: str) -> Header:
-        return Header(stage, self.block, self.serial)
-
-    def without_rows(self) -> Exchange:
-        """A copy for backward to keep, which holds no activations alive."""
-        return replace(self, outgoing=[])
+    replies: list[ReplySpec] | None
 
 
 class CombineResult(NamedTuple):
-    # One for each outgoing chunk, in order. Each can be changed in place by itself.
-    results: list[Tensor]
-    # When backward follows: an empty tensor from which autograd reaches the whole exchange.
-    anchor: Tensor | None
+    # One for each outgoing chunk, in order. Each tensor can be changed in place by itself.
+    replies: list[Reply]
+    anchor: Tensor | None  # When backward follows.
+    anyone: bool = True  # Whether any rank brought a call.
 
 
 class Executor(Protocol):
-    # True asks for one chunk for each expert. Otherwise a routed call sends a token once to
-    # each rank that needs it, in a chunk whose `expert` is None. Dense calls always do that.
+    # True asks for one chunk for each expert. Otherwise stacked experts get one buffer.
     per_expert: bool
 
     def prepare(self, placement: Placement, channel: Channel) -> Any:
         """The runtime config that the launch boundary gives each call."""
 
-    def run(self, exchange: Exchange) -> CombineResult: ...
+    def run(self, exchange: Exchange, chunks: Chunks, after: Tensor | None) -> CombineResult:
+        """`after` is an earlier anchor, which backward reaches when it has left this exchange."""

@@ -23,3 +23,13 @@ class Watch:
         self.call = self.boundary.launch("backward", device)
         if self.call.observer is not None:
             self.call.observer.note(serial)
+
+
+class Unwatched(Watch):
+    """For a transfer that is part of a launch whose backward another one opens and completes."""
+
+    def __init__(self) -> None:
+        self.call = LaunchCall(None, None, None)
+
+    def begin_backward(self, device: torch.device, serial: int) -> None:
+        pass

@@ -1,42 +1,54 @@
-"""One sharded set of experts at run time: it turns chunks into an exchange and launches it."""
+"""One sharded set of experts at run time: it agrees each exchange with the group, and runs it."""
 
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from .._dispatch.exchange import ChunkSpec, CombineResult, Exchange, Executor, Spec, TokenChunk
+from .._compat.torch import is_in_backward, is_in_dual_level
+from .._dispatch.exchange import (
+    BackwardChecks,
+    Chunks,
+    CombineResult,
+    Exchange,
+    Executor,
+    Reply,
+    ReplySpec,
+    TokenChunk,
+)
 from .._dispatch.watch import COMBINE, DISPATCH, STAGES, WAIT, Watch
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
 from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
+from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
+from .offers import Call, CallSettings, Offer, Way, check_agreement, describe_chunks, read_chunks
+from .tensor_parallel import TensorParallel
 
 
-class CallSettings(NamedTuple):
-    """What all ranks that bring a call must agree on, and all that a helper needs to serve it."""
+class Agreement(NamedTuple):
+    """What a header collective settled."""
 
-    device: str
-    autocast: torch.dtype | None
-    signature: Hashable  # How the experts are called. Its meaning is the subclass's.
+    exchange: Exchange
+    calls: list[Call]  # Each different one that a rank brought. They have the same settings.
+    headers: GroupHeaders
 
-    @classmethod
-    def now(cls, device: torch.device, signature: Hashable = None) -> CallSettings:
-        on = torch.is_autocast_enabled(device.type)
-        return cls(device.type, torch.get_autocast_dtype(device.type) if on else None, signature)
+    @property
+    def settings(self) -> CallSettings:
+        return self.calls[0].settings
 
-    def applied(self) -> contextlib.AbstractContextManager[Any]:
-        if CallSettings.now(torch.device(self.device), self.signature) == self:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some ranks sent tokens with the header and others not. All then try again."""
+        return any(call.way is not self.calls[0].way for call in self.calls)
 
 
 class ExpertSet(abc.ABC):
@@ -47,13 +59,15 @@ class ExpertSet(abc.ABC):
         placement: Placement,
         channel: Channel,
         executor: Executor,
+        tensor: Channel | None = None,
     ) -> None:
+        """`tensor` has the ranks that bring the same tokens as this one."""
         self.name = name  # The set's dotted name in the model.
         self.label = weights.label
         self.weights = weights
-        self.placement = placement
         self.channel = channel
         self.executor = executor
+        self.tensor = None if tensor is None else TensorParallel(tensor, self.label)
         self.block = channel.register(self)
         self.blocks: list[nn.Module] = []  # Those that call this set.
         self.findings: dict[Hashable, Any] = {}  # What probes found, shared by a model's sets.
@@ -61,112 +75,206 @@ class ExpertSet(abc.ABC):
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         # Gradients that `reduce_gradients` has divided by the group's size, by id.
         self.averaged: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self.boundary = LaunchBoundary(
-            executor.prepare(placement, channel), {}, argument_count=1, graph=self._graph
-        )
+        # Run on every rank as backward enters an exchange.
+        self.before_backward: list[Callable[[], None]] = [self.undo_averaging]
+        # Goes with each header. If any rank's is not zero, all call `on_stamps` with every rank's.
+        self.stamp = 0
+        self.on_stamps: Callable[[list[int | None]], None] | None = None
+        self._backward_checks = BackwardChecks()
+        self.place(placement)
+
+    def place(self, placement: Placement) -> None:
+        """Sends tokens by this placement from now on. The weights must be there already."""
+        self.placement = placement
+        # The tokens that each of this rank's experts has served, but for recomputation.
+        self.tokens_per_expert = [0] * len(placement.held[self.channel.rank])
+        config = self.executor.prepare(placement, self.channel)
+        self.boundary = LaunchBoundary(config, {}, argument_count=1, graph=self._graph)
 
     @abc.abstractmethod
     def serve(
         self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
-    ) -> list[Tensor]:
+    ) -> list[Reply]:
         """Runs this rank's experts."""
 
-    @abc.abstractmethod
     def predict(
-        self, settings: CallSettings, outgoing: Sequence[TokenChunk], backward: bool
-    ) -> list[Spec] | None:
-        """See `Exchange.replies`."""
+        self, agreement: Agreement, outgoing: Sequence[TokenChunk]
+    ) -> list[ReplySpec] | None:
+        """See `Chunks.replies`."""
+        return None
+
+    def run_local(
+        self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Every real call of this rank's experts goes through here."""
+        return expert(*args, **kwargs)
 
     def exchange(
         self,
         settings: CallSettings | None = None,
         outgoing: Sequence[TokenChunk] = (),
-        loads: Sequence[int] = (),
-        watch: Watch | None = None,
+        after: Tensor | None = None,
     ) -> CombineResult:
         """Has each chunk served by its owner. With no arguments, only joins in. Collective.
 
-        A caller that has opened the launch itself passes its `watch`.
+        `after` is an earlier anchor, which backward reaches when it has left this exchange.
         """
-        if watch is not None:
-            return self._exchange(watch, settings, outgoing, loads)
         with self.boundary.launch("forward", self._device(settings, outgoing)) as call:
-            combined = self._exchange(Watch(self.boundary, call), settings, outgoing, loads)
+            combined = self.exchange_chunks(Watch(self.boundary, call), settings, outgoing, after)
             if call.observer is not None and call.observer.wants_tensors:
-                for chunk, result in zip(outgoing, combined.results, strict=True):
+                for chunk, reply in zip(outgoing, combined.replies, strict=True):
                     call.observer.see(DISPATCH, "input", chunk.tensors[0], chunk.expert)
-                    call.observer.see(COMBINE, "output", result, chunk.expert)
+                    call.observer.see(COMBINE, "output", reply.tensors[0], chunk.expert)
+        self.tell_listeners(combined.anchor)
         return combined
 
-    def _exchange(
+    def exchange_chunks(
         self,
         watch: Watch,
         settings: CallSettings | None,
         outgoing: Sequence[TokenChunk],
-        loads: Sequence[int],
+        after: Tensor | None = None,
+        *,
+        is_split: bool = False,
     ) -> CombineResult:
-        watch.enter(WAIT)
-        announced: list[list[Any]] = [[] for _ in range(self.channel.size)]
-        backward = False
-        for peer, expert, tensors, rows in outgoing:
-            specs = [Spec.of(tensor) for tensor in tensors]
-            backward = backward or any(spec.requires_grad for spec in specs)
-            announced[peer].append((expert, [tuple(spec) for spec in specs], rows))
-        recording = torch.is_grad_enabled()
-        if recording and not backward:
-            # A trainable router counts too: checkpointing repeats the exchange for its sake, on
-            # the ranks that had rows, and the others must do the same.
-            backward = any(p.requires_grad for block in self.blocks for p in block.parameters())
-        travels = any(chunk.peer != self.channel.rank for chunk in outgoing)
-        body = settings, travels, recording, self.weights.module.training
-        headers = self.channel.sync_header(
-            Header(FORWARD, self.block, 0, backward, body), announced
-        )
-        combined = self._run(headers, list(outgoing), loads, watch)
+        """`is_split` says that tensor-parallel ranks have divided the tokens already."""
+        if self.tensor is not None and not is_split:
+            run = functools.partial(self.exchange_chunks, watch, settings, is_split=True)
+            return self.tensor.deal_chunks(outgoing, self.channel.size, after, run)
+        call, counts = None, None
+        if settings is not None:
+            kinds, counts = describe_chunks(outgoing, self.channel.size)
+            travels = any(chunk.peer != self.channel.rank for chunk in outgoing)
+            call = Call(settings, Way.CHUNKS, kinds=kinds, travels=travels)
+        tensors = [tensor for chunk in outgoing for tensor in chunk.tensors]
+        agreement = self.agree(watch, self._device(settings, outgoing), call, tensors, counts)
+        if not agreement.calls:
+            # The anchor lets a loss made of nothing but empty batches go backward.
+            exchange = agreement.exchange
+            anchor = exchange.first_anchor(after) if exchange.backward else after
+            return CombineResult([], anchor, anyone=False)
+        return self.take_part(agreement, outgoing, after)
+
+    def tell_listeners(self, anchor: Tensor | None) -> None:
         for listener in self.listeners:
-            listener.exchanged(combined.anchor)
-        return combined
+            listener.exchanged(anchor)
+
+    def agree(
+        self,
+        watch: Watch,
+        device: torch.device,
+        call: Call | None,
+        tensors: Sequence[Tensor],
+        counts: Sequence[Sequence[int]] | None,
+        payload: bytes | bytearray = b"",
+        wanted_room: int = 0,
+    ) -> Agreement:
+        """The header collective. Only a rank that sent a payload can get a mixed agreement."""
+        watch.enter(WAIT)
+        if is_in_dual_level():
+            self._refuse_tangents(tensors)
+        recording = torch.is_grad_enabled()
+        # A trainable router counts too: checkpointing repeats the exchange for its sake, on the
+        # ranks that had rows, and the others must do the same.
+        backward = recording and (
+            (call is not None and call.needs_grad)
+            or any(p.requires_grad for block in self.blocks for p in block.parameters())
+        )
+        offer = Offer(call, recording, self.weights.module.training, self.stamp)
+        wanted_room = NO_PAYLOADS if backward else wanted_room
+        header = Header(FORWARD, self.block, 0, backward, None, offer, payload, wanted_room)
+        while True:
+            agreement = self._agreement(
+                self.channel.sync_header(header, None, counts), watch, device
+            )
+            if payload or not agreement.is_mixed:
+                return agreement
 
     def assist(self, headers: GroupHeaders) -> None:
-        with torch.no_grad(), self.boundary.launch("forward", self._device(None, ())) as call:
-            self._run(headers, [], (), Watch(self.boundary, call))
+        device = self._device(None, ())
+        with torch.no_grad(), self.boundary.launch("forward", device) as call:
+            agreement = self._agreement(headers, Watch(self.boundary, call), device)
+            if agreement.calls and not agreement.is_mixed:
+                self.take_part(agreement, (), None)
 
-    def _run(
-        self, headers: GroupHeaders, outgoing: list[TokenChunk], loads: Sequence[int], watch: Watch
-    ) -> CombineResult:
-        present = [header for header in headers.headers if header is not None]
-        offers, travels, recording, training = zip(*(h.body for h in present), strict=True)
-        # Equal headers arrive as one object, which saves hashing a signature for every rank.
-        offered = set({id(offer): offer for offer in offers}.values()) - {None}
+    def _agreement(self, headers: GroupHeaders, watch: Watch, device: torch.device) -> Agreement:
+        present: list[Any] = [header for header in headers.headers if header is not None]
+        # Equal offers arrive as one object, which saves comparing one for every rank.
+        offers: list[Offer] = list({id(h.offer): h.offer for h in present}.values())
+        calls = [offer.call for offer in offers if offer.call is not None]
         backward = any(header.backward for header in present)
-        if not offered:  # The anchor lets a loss made of nothing but empty batches go backward.
-            return CombineResult([], torch.empty(0, requires_grad=True) if backward else None)
-        self._check_agreement(offered, backward and not all(recording), set(training))
-        (settings,) = offered
-        self.channel.exchanges += 1
-        if watch.call.observer is not None:
-            watch.call.observer.note(self.channel.exchanges, list(loads))
+        if calls:
+            check_agreement(self.label, offers, backward)
+            if device.type != calls[0].settings.device:  # This rank has no weights to go by.
+                device = torch.device(calls[0].settings.device)
+            self.channel.check_device(self.label, device)
+            self.channel.exchanges += 1
+            if self.on_stamps is not None and any(offer.stamp for offer in offers):
+                everyone: Sequence[Any] = headers.headers
+                self.on_stamps([header and header.offer.stamp for header in everyone])
         exchange = Exchange(
-            channel=self.channel,
-            label=self.label,
-            block=self.block,
-            serial=self.channel.exchanges,
-            device=self._device(settings, outgoing),
-            backward=backward,
-            travels=any(travels),
-            outgoing=outgoing,
-            rows_sent=sum(p.rows for p in outgoing if p.peer != self.channel.rank),
-            incoming=[
-                ChunkSpec(peer, expert, tuple(Spec(*spec) for spec in specs), rows)
-                for peer, announced in enumerate(headers.private)
-                for expert, specs, rows in announced or ()
-            ],
-            serve=functools.partial(self._serve_on, settings, watch),
-            replies=self.predict(settings, outgoing, backward),
-            before_backward=self.undo_averaging,
-            watch=watch,
+            self.channel,
+            self.label,
+            self.block,
+            self.channel.exchanges,
+            device,
+            backward,
+            self.before_backward,
+            self._backward_checks,
+            watch,
         )
-        return self.executor.run(exchange)
+        return Agreement(exchange, calls, headers)
+
+    def take_part(
+        self, agreement: Agreement, outgoing: Sequence[TokenChunk], after: Tensor | None
+    ) -> CombineResult:
+        exchange, headers = agreement.exchange, agreement.headers
+        everyone: Sequence[Any] = headers.headers
+        incoming = [
+            spec
+            for peer, (header, line) in enumerate(zip(everyone, headers.counts, strict=True))
+            if line
+            for spec in read_chunks(peer, header.offer.call.kinds, line)
+        ]
+        self.count([self.counts_of(spec.expert, spec.rows) for spec in incoming])
+        if (observer := exchange.watch.call.observer) is not None:
+            observer.note(exchange.serial, self._loads_of(outgoing))
+        chunks = Chunks(
+            outgoing,
+            incoming,
+            travels=any(call.travels for call in agreement.calls),
+            serve=functools.partial(self._serve_on, agreement.settings, exchange.watch),
+            replies=self.predict(agreement, outgoing),
+        )
+        return self.executor.run(exchange, chunks, after)
+
+    def counts_of(self, expert: int | None, tokens: int) -> list[int]:
+        """By local expert, for a chunk that is served here."""
+        held = len(self.tokens_per_expert)
+        if expert is None:
+            return [tokens // held] * held
+        counts = [0] * held
+        counts[self.placement.local_numbers[expert]] = tokens
+        return counts
+
+    def count(self, served: Sequence[Sequence[int]]) -> None:
+        if not is_in_backward():
+            self.tokens_per_expert = [*map(sum, zip(self.tokens_per_expert, *served, strict=True))]
+
+    def _loads_of(self, outgoing: Sequence[TokenChunk]) -> list[int]:
+        loads = [0] * len(self.placement.owners)
+        for chunk in outgoing:
+            experts = self.placement.held[chunk.peer] if chunk.expert is None else [chunk.expert]
+            for expert in experts:
+                loads[expert] += chunk.rows // len(experts)
+        return loads
+
+    def _refuse_tangents(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in (*tensors, *self.weights.module.parameters()):
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                cause = "forward-mode derivatives (jvp) do not cross ranks"
+                remedy = "Use backward, or a copy of the model that is not parallel"
+                self.channel.fail(self.label, refusal(self.label, cause, remedy))
 
     def _graph(self) -> LaunchGraph:
         # Plans name the block, and this set's name goes on to its attribute there.
@@ -175,22 +283,9 @@ class ExpertSet(abc.ABC):
         owners = tuple(ranks[owner] for owner in self.placement.owners)
         return LaunchGraph(self.name.removesuffix(inner).rstrip("."), STAGES, owners, ranks)
 
-    def _check_agreement(
-        self, offered: set[CallSettings], mixed_grad: bool, training: set[bool]
-    ) -> None:
-        if len(offered) > 1:
-            cause = "call the experts with different kinds of argument, dtypes or autocast"
-        elif mixed_grad:
-            cause = "disagree on whether gradients are enabled"
-        elif len(training) > 1:
-            cause = "disagree on train() and eval()"
-        else:
-            return
-        raise refusal(self.label, f"the ranks {cause}", "Run the model the same way on every rank")
-
     def _serve_on(
         self, settings: CallSettings, watch: Watch, chunks: Sequence[TokenChunk]
-    ) -> list[Tensor]:
+    ) -> list[Reply]:
         with settings.applied():
             return self.serve(settings, chunks, watch) if chunks else []
 

@@ -6,19 +6,39 @@ rows independently. Then all ranks' rows go through it together.
 
 from __future__ import annotations
 
+import abc
+import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._compat.torch import submodules, version_of
-from .._dispatch.exchange import TokenChunk
+from .._dispatch.exchange import Reply, TokenChunk
 from .._dispatch.watch import COMPUTE, Watch
-from .._errors import refusal
+from .._errors import ExpertParallelError, refusal
 from .._probes.listed import is_watched, treats_rows_apart
 from .._probes.probe_modules import structure_key
 from .._sharding.listed_weights import ListedWeights
-from .expert_set import CallSettings, ExpertSet
+from .expert_set import ExpertSet
+from .offers import CallSettings
+from .structures import put_together, taken_apart
+
+ExpertCall = tuple[int, Sequence[Any], dict[str, Any]]  # An expert's number, args and kwargs.
+
+
+class Errand(abc.ABC):
+    """As a call's first argument, runs on the expert's rank in place of the expert."""
+
+    @abc.abstractmethod
+    def __call__(self, experts: ListedSet, number: int, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Round(NamedTuple):
+    results: list[Any]
+    anchor: Tensor | None
+    anyone: bool  # Whether any rank brought a call.
 
 
 class ListedSet(ExpertSet):
@@ -31,59 +51,88 @@ class ListedSet(ExpertSet):
         numbers.update((id(members[key]), e) for e, key in enumerate(self.weights.keys))
         return numbers
 
+    def run(self, calls: Sequence[ExpertCall], after: Tensor | None = None) -> Round:
+        """Makes each call on its expert's rank, in one exchange. Collective."""
+        with self.channel.sharing_errors(self.label):
+            chunks = [self._chunk_of(*call) for call in calls]
+        settings = CallSettings.now(chunks[0].tensors[0].device) if chunks else None
+        replies, anchor, anyone = self.exchange(settings, chunks, after)
+        results = [
+            put_together(*reply) if reply.structure else reply.tensors[0] for reply in replies
+        ]
+        return Round(results, anchor, anyone)
+
+    def _chunk_of(self, number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> TokenChunk:
+        is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        tensors, structure = self._taken_apart(args[0] if is_plain else (args, kwargs), "is given")
+        rows = next((t for t in tensors if t.dim() > 1), tensors[0]).shape[:-1].numel()
+        return TokenChunk(self.placement.owners[number], number, tensors, rows, structure)
+
+    def _taken_apart(self, value: Any, verb: str) -> Reply:
+        if isinstance(value, Tensor):
+            return Reply((value,))
+        try:
+            tensors, structure = taken_apart(value)
+        except TypeError as error:
+            raise refusal(
+                self.label,
+                f"an expert {verb} something that cannot be sent to another rank ({error})",
+                "Use only tensors, plain values, and containers of them",
+            ) from None
+        return Reply(tensors or (torch.empty(0, device=self._device(None, ())),), structure)
+
     def serve(
         self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
-    ) -> list[Tensor]:
+    ) -> list[Reply]:
         groups: dict[int, list[int]] = {}
         for at, chunk in enumerate(chunks):
             assert chunk.expert is not None
             groups.setdefault(chunk.expert, []).append(at)
-        outputs: dict[int, Tensor] = {}
+        outputs: dict[int, Reply] = {}
         for number, places in groups.items():
-            expert = self.weights[self.weights.keys[number]]
-            served = [chunks[at] for at in places]
+            served = [self._as_input(chunks[at]) for at in places]
             watch.enter(COMPUTE, number, sum(chunk.rows for chunk in served))
-            inputs = [self._input_of(chunk) for chunk in served]
-            if self._may_join(settings, expert, inputs):
-                pieces = self.call(expert, torch.cat(inputs)).split([len(x) for x in inputs])
-                # This rank's own pieces reach the caller, who may change them in place.
-                results = tuple(
-                    piece.clone() if chunks[at].peer == self.channel.rank else piece
-                    for at, piece in zip(places, pieces, strict=True)
-                )
-            else:
-                results = tuple(self.call(expert, x) for x in inputs)
+            replies = self._serve_one(settings, number, served)
             if watch.call.observer is not None:
-                self._show(watch, served, inputs, results)
-            outputs.update(zip(places, results, strict=True))
+                self._show(watch, served, replies)
+            outputs.update(zip(places, replies, strict=True))
         return [outputs[at] for at in range(len(chunks))]
 
-    def _input_of(self, chunk: TokenChunk) -> Tensor:
-        """As with rows that travelled, its gradient is that of this one call."""
-        x = chunk.tensors[0]
-        return x.view_as(x) if chunk.peer == self.channel.rank and x.requires_grad else x
+    def _serve_one(
+        self, settings: CallSettings, number: int, chunks: Sequence[TokenChunk]
+    ) -> list[Reply]:
+        inputs = [chunk.tensors[0] for chunk in chunks]
+        if any(chunk.structure for chunk in chunks) or not self._may_join(settings, number, inputs):
+            return [self._call(number, chunk.tensors, chunk.structure) for chunk in chunks]
+        (joined,), _ = self._call(number, [torch.cat(inputs)], b"")
+        # This rank's own pieces reach the caller, who may change them in place.
+        return [
+            Reply((piece.clone() if chunk.peer == self.channel.rank else piece,))
+            for chunk, piece in zip(chunks, joined.split([len(x) for x in inputs]), strict=True)
+        ]
 
-    def _show(
-        self,
-        watch: Watch,
-        served: Sequence[TokenChunk],
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-    ) -> None:
+    def _as_input(self, chunk: TokenChunk) -> TokenChunk:
+        """As with rows that travelled, their gradient is that of this one call."""
+        if chunk.peer != self.channel.rank:
+            return chunk
+        tensors = tuple(x.view_as(x) if x.requires_grad else x for x in chunk.tensors)
+        return chunk._replace(tensors=tensors)
+
+    def _show(self, watch: Watch, served: Sequence[TokenChunk], replies: Sequence[Reply]) -> None:
         observer, expert = watch.call.observer, served[0].expert
         assert observer is not None
         rows = sum(chunk.rows for chunk in served)
-        for chunk, x, y in zip(served, inputs, outputs, strict=True):
+        for chunk, reply in zip(served, replies, strict=True):
+            x, y = chunk.tensors[0], reply.tensors[0]
             observer.see(COMPUTE, "input", x, expert, self.channel.ranks[chunk.peer])
             observer.see(COMPUTE, "output", y, expert, self.channel.ranks[chunk.peer])
             if y.grad_fn is not None:  # Where autograd comes to this expert.
                 y.grad_fn.register_prehook(lambda _: watch.enter(COMPUTE, expert, rows))
 
-    def _may_join(
-        self, settings: CallSettings, expert: nn.Module, inputs: Sequence[Tensor]
-    ) -> bool:
+    def _may_join(self, settings: CallSettings, number: int, inputs: Sequence[Tensor]) -> bool:
         if len(inputs) < 2 or inputs[0].dim() != 2:
             return False
+        expert = self.weights.expert(number)
         kinds = {(x.shape[1:], x.dtype, x.requires_grad) for x in inputs}
         if len(kinds) > 1 or is_watched(expert):
             return False
@@ -92,29 +141,30 @@ class ListedSet(ExpertSet):
             self.findings[key] = treats_rows_apart(expert, inputs[0])
         return bool(self.findings[key])
 
-    def predict(
-        self, settings: CallSettings, outgoing: Sequence[TokenChunk], backward: bool
-    ) -> None:
-        return None
+    def _call(self, number: int, tensors: Sequence[Tensor], structure: bytes) -> Reply:
+        tensors = [versioned(tensor) for tensor in tensors]
+        versions = [*map(version_of, tensors)]
+        args, kwargs = given = put_together(tensors, structure) if structure else (tensors, {})
+        before = structure and taken_apart(given)[1]
+        if args and isinstance(args[0], Errand):
+            expert: Any = args[0]
+            result = self.run_local(functools.partial(expert, self, number), args[1:], kwargs)
+        else:
+            expert = self.weights.expert(number)
+            result = self.run_local(expert, args, kwargs)
+        if versions != [*map(version_of, tensors)]:
+            raise self._unseen(expert, "Make that operation out of place (inplace=False)")
+        if structure and taken_apart(given)[1] != before:
+            raise self._unseen(expert, "Have it return what it now stores in its argument")
+        return self._taken_apart(result, "returned")
 
-    def call(self, expert: nn.Module, x: Tensor) -> Tensor:
-        x = versioned(x)
-        version = version_of(x)
-        y = expert(x)
-        if not isinstance(y, Tensor):
-            raise refusal(
-                self.label,
-                f"{type(expert).__name__} returned a {type(y).__name__}, not a tensor",
-                "Have each expert return one tensor",
-            )
-        if version_of(x) != version:
-            raise refusal(
-                self.label,
-                f"{type(expert).__name__} changed its input in place, which its caller cannot see "
-                "from another rank",
-                "Make that operation out of place (inplace=False)",
-            )
-        return y
+    def _unseen(self, expert: object, remedy: str) -> ExpertParallelError:
+        return refusal(
+            self.label,
+            f"{type(expert).__name__} changed its input in place, which its caller cannot see "
+            "from another rank",
+            remedy,
+        )
 
 
 def versioned(x: Tensor) -> Tensor:

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat.torch import without_dispatch_modes
+from .._dispatch.all_to_all import DispatchMetadata, Splits, combine, dispatch
 from .._dispatch.anchors import anchored
-from .._dispatch.exchange import Spec, TokenChunk
-from .._dispatch.watch import COMBINE, COMPUTE, DISPATCH, Watch
+from .._dispatch.exchange import CombineResult, Reply, ReplySpec, Spec, TokenChunk
+from .._dispatch.packing import row_spec
+from .._dispatch.watch import COMBINE, COMPUTE, DISPATCH, WAIT, Watch
 from .._errors import ExpertParallelError, refusal
 from .._launch import Observer
 from .._probes.probe_modules import structure_key
 from .._probes.stacked import checked_call, probe, probe_stray
-from .._routing.routed import Routed
-from .._routing.signature import Arguments, CallSignature, UnsupportedCallError
+from .._routing.routed import LocalChoices, Routed
+from .._routing.signature import (
+    Arguments,
+    CallSignature,
+    Counts,
+    Origins,
+    Permutation,
+    UnsupportedCallError,
+)
 from .._sharding.stacked_weights import StackedWeights
-from .expert_set import CallSettings, ExpertSet
+from . import decoding
+from .expert_set import Agreement, ExpertSet
+from .offers import Call, CallSettings, Way
 
 _SIGNATURES_KEPT = 16
 
@@ -31,106 +42,274 @@ class StackedSet(ExpertSet):
     def __init__(self, kind: str, *args: Any) -> None:
         super().__init__(*args)
         self.kind = kind
-        self._proved: list[tuple[object, CallSignature]] = []
+        self._probed: list[tuple[object, CallSignature]] = []
         self._strays: set[tuple[CallSignature, int]] = set()
         self._served: set[CallSettings] = set()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         call: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        tensors = {key: value for key, value in call.items() if isinstance(value, Tensor)}
-        widest = max(tensors.values(), key=Tensor.numel, default=None)
-        with self.boundary.launch("forward", widest) as launched:
-            result = self._call(call, Watch(self.boundary, launched))
-            if launched.observer is not None:
-                for key, tensor in tensors.items():
-                    launched.observer.see(DISPATCH, f"argument {key}", tensor)
-                launched.observer.see(COMBINE, "output", result)
-        return result
-
-    def _call(self, call: Arguments, watch: Watch) -> Tensor:
-        watch.enter(DISPATCH)
         with self.channel.sharing_errors(self.label):
             signature = self._signature_of(call)
+        if self.tensor and isinstance(signature, Routed) and not signature.output.layout:
+            run = functools.partial(self._launch, signature, is_split=True)
+            result, anchor = self.tensor.split_tokens(signature, call, run)
+        else:
+            result, anchor = self._launch(signature, call, None, is_split=self.tensor is None)
+        self.tell_listeners(anchor)
+        return result
+
+    def _launch(
+        self, signature: CallSignature, call: Arguments, after: Tensor | None, *, is_split: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        x = call[signature.x]
+        with self.boundary.launch("forward", x) as launched:
+            watch = Watch(self.boundary, launched)
+            result, anchor = self._exchange_call(watch, signature, call, after, is_split)
+            if anchor is not None:
+                # With no rows the result would not lead back to `x`, and to earlier exchanges.
+                result = anchored(result, [anchor, x])[0]
+            if launched.observer is not None:
+                for key, value in call.items():
+                    if isinstance(value, Tensor):
+                        launched.observer.see(DISPATCH, f"argument {key}", value)
+                launched.observer.see(COMBINE, "output", result)
+        return result, anchor
+
+    def _exchange_call(
+        self,
+        watch: Watch,
+        signature: CallSignature,
+        call: Arguments,
+        after: Tensor | None,
+        is_split: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        watch.enter(DISPATCH)
+        device = call[signature.x].device
+        settings = CallSettings.now(device, signature)
+        in_chunks = self.executor.per_expert or not is_split
+        room = 0 if in_chunks else decoding.room_for(signature, call, self.channel.size)
+        if 0 < room <= self.channel.link.payload_room:
+            assert isinstance(signature, Routed)
+            if (result := self._send_with_header(watch, settings, signature, call)) is not None:
+                return result, None
+
+        with self.channel.sharing_errors(self.label):
             try:
-                split = signature.permute(call, self.placement, self.executor.per_expert)
+                permutation = signature.permute(call, self.placement, in_chunks)
             except UnsupportedCallError as error:
                 raise self._refusal(error) from None
-            chunks, loads, unpermute, strays = split
-            x = call[signature.x]
-            for number in strays:
-                if isinstance(signature, Routed) and (signature, number) not in self._strays:
-                    probe_stray(self.weights, signature, x.device, number)
-                    self._strays.add((signature, number))
-        results, anchor = self.exchange(CallSettings.now(x.device, signature), chunks, loads, watch)
+            self._check_strays(signature, device, permutation.strays)
+        columns, counts = permutation.columns, permutation.counts
+        if in_chunks:
+            chunks = self._chunks_of(permutation)
+            replies, anchor, _ = self.exchange_chunks(
+                watch, settings, chunks, after, is_split=is_split
+            )
+            nothing = self._no_results(signature, 0, device)
+            rows = torch.cat([nothing, *(reply.tensors[0] for reply in replies)])
+        else:
+            offered = Call(settings, Way.BUFFER, tuple(map(row_spec, columns)))
+            agreement = self.agree(watch, device, offered, columns, counts, wanted_room=room)
+            rows, anchor = self._exchange_buffer(agreement, columns, counts, after)
         watch.enter(COMBINE)
-        result = unpermute(results)
-        if anchor is None:
-            return result
-        # With no rows the result would not lead back to `x`, and to the exchanges before it.
-        tied: Tensor = anchored(result, [anchor] if chunks else [anchor, x])[0]
-        return tied
+        return permutation.unpermute(rows), anchor
+
+    def take_part(
+        self, agreement: Agreement, outgoing: Sequence[TokenChunk], after: Tensor | None
+    ) -> CombineResult:
+        call = agreement.calls[0]
+        if call.way is Way.CHUNKS:
+            return super().take_part(agreement, outgoing, after)
+        if call.way is Way.WITH_HEADER:
+            self._serve_payloads(agreement)
+            return CombineResult([], after)
+        device = agreement.exchange.device
+        columns = [torch.empty((0, *s.shape), dtype=s.dtype, device=device) for s in call.columns]
+        counts = [[0] * (1 + len(held)) for held in self.placement.held]
+        return CombineResult([], self._exchange_buffer(agreement, columns, counts, after)[1])
+
+    def _exchange_buffer(
+        self, agreement: Agreement, columns: Sequence[Tensor], counts: Counts, after: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        exchange = agreement.exchange
+        if (observer := exchange.watch.call.observer) is not None:
+            experts = (expert for held in self.placement.held for expert in held)
+            loads = sorted(zip(experts, (n for line in counts for n in line[1:]), strict=True))
+            observer.note(exchange.serial, [load for _, load in loads])
+        nothing = [0] * (1 + len(self.tokens_per_expert))
+        coming = [line or nothing for line in agreement.headers.counts]
+        specs = [
+            alike[0]._replace(requires_grad=any(spec.requires_grad for spec in alike))
+            for alike in zip(*(call.columns for call in agreement.calls), strict=True)
+        ]
+        arrived, metadata = dispatch(
+            exchange, columns, specs, _splits(counts), _splits(coming), after
+        )
+        return combine(self._serve_buffer(agreement, arrived, coming), metadata)
+
+    def _send_with_header(
+        self, watch: Watch, settings: CallSettings, signature: Routed, call: Arguments
+    ) -> Tensor | None:
+        """Returns None if another rank has too many tokens for that."""
+        columns = signature.unpermuted(call)
+        offered = Call(settings, Way.WITH_HEADER, tuple(map(row_spec, columns)))
+        payload, device = decoding.payload_of(columns), columns[0].device
+        agreement = self.agree(watch, device, offered, columns, None, payload, len(payload))
+        if agreement.is_mixed:
+            return None
+        rows = self._serve_payloads(agreement).unflatten(0, (self.channel.size, -1))
+        return signature.like_tokens(call, rows.sum(0, dtype=rows.dtype))
+
+    def _serve_payloads(self, agreement: Agreement) -> Tensor:
+        """Gives what each rank made of each of this one's tokens."""
+        exchange, signature = agreement.exchange, agreement.settings.signature
+        assert isinstance(signature, Routed)
+        payloads = [header.payload if header else b"" for header in agreement.headers.headers]
+        specs, me = agreement.calls[0].columns, self.channel.rank
+        arrived = decoding.read(signature, payloads, specs, self.placement, me, exchange.device)
+        # Every rank has every index, so all come to the same verdict.
+        self._check_strays(signature, exchange.device, arrived.strays)
+        if (observer := exchange.watch.call.observer) is not None:
+            observer.note(exchange.serial, signature.tokens_per_expert(arrived.indices[me]))
+        results = self._serve_buffer(agreement, arrived.columns, arrived.counts, arrived.choices)
+        sent = [arrived.counts[me][0]] * self.channel.size
+        metadata = DispatchMetadata(exchange, Splits(sent, sent), _splits(arrived.counts))
+        return combine(results, metadata)[0]
+
+    def _serve_buffer(
+        self,
+        agreement: Agreement,
+        columns: Sequence[Tensor],
+        counts: Counts,
+        choices: LocalChoices | None = None,
+    ) -> Tensor:
+        exchange, settings = agreement.exchange, agreement.settings
+        self.count([line[1:] for line in counts])
+        serve = functools.partial(
+            self._run, settings, columns, counts, range(len(counts)), exchange.watch, None, choices
+        )
+        if not self._is_new(settings):
+            return serve()
+        with self.channel.sharing_errors(self.label):
+            rows = serve()
+        exchange.watch.enter(WAIT)
+        self.channel.sync_header(exchange.header("reply"))
+        return rows
+
+    def _is_new(self, settings: CallSettings) -> bool:
+        """The first time, the owners answer before they combine, so that errors are shared."""
+        known = len(self._served)
+        self._served.add(settings)
+        return len(self._served) > known
+
+    def _chunks_of(self, permutation: Permutation) -> list[TokenChunk]:
+        targets: list[tuple[int, int | None, int, int]] = []  # Rank, expert, rows and tokens.
+        for rank, (rows, *tokens) in enumerate(permutation.counts):
+            if permutation.by_expert:
+                pairs = zip(self.placement.held[rank], tokens, strict=True)
+                targets += [(rank, expert, count, count) for expert, count in pairs if count]
+            elif rows:
+                targets.append((rank, None, rows, sum(tokens)))
+        sizes = [rows for _, _, rows, _ in targets]
+        pieces = zip(*(column.split(sizes) for column in permutation.columns), strict=True)
+        return [
+            TokenChunk(rank, expert, tensors, tokens)
+            for (rank, expert, _, tokens), tensors in zip(
+                targets, pieces if sizes else (), strict=True
+            )
+        ]
 
     def serve(
         self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
-    ) -> list[Tensor]:
-        signature = settings.signature
-        assert isinstance(signature, CallSignature)
-        run = functools.partial(checked_call, self.weights.call)
-        if (observer := watch.call.observer) is not None:
-            experts = {chunk.expert for chunk in chunks}
-            only = experts.pop() if len(experts) == 1 else None
-            observer.enter(COMPUTE, only, sum(chunk.rows for chunk in chunks))
-            if observer.wants_tensors:
-                run = functools.partial(self._run_in_view, observer, signature, chunks)
-        try:
-            outputs = signature.run_local_experts(chunks, self.placement, self.channel.rank, run)
-        except UnsupportedCallError as error:
-            raise self._refusal(error) from None
-        if outputs[0].dtype != signature.output.dtype:
-            raise refusal(
-                self.label,
-                f"the experts returned {outputs[0].dtype}, and "
-                f"{signature.output.dtype} without hooks",
-                "Cast in the block and not in a hook on the experts",
-            )
-        return outputs
-
-    def _run_in_view(
-        self,
-        observer: Observer,
-        signature: CallSignature,
-        chunks: Sequence[TokenChunk],
-        call: Arguments,
-    ) -> Tensor:
-        """Shows the rows of each expert and sender apart, which no placement or executor alters."""
-        result = checked_call(self.weights.call, call)
-        with without_dispatch_modes():
-            origins = signature.origins(chunks, self.placement, self.channel.rank)
-        count = sum(len(rows) for *_, rows in origins)
-        for name, tensor in (("input", call[signature.x]), ("output", result)):
-            for expert, peer, rows in origins:
-                pick = functools.partial(_pick_rows, count, rows)
-                observer.see(COMPUTE, name, tensor, expert, self.channel.ranks[peer], pick)
-        return result
+    ) -> list[Reply]:
+        parts = zip(*(chunk.tensors for chunk in chunks), strict=True)
+        columns = [torch.cat(each) if len(each) > 1 else each[0] for each in parts]
+        counts = [[len(c.tensors[0]), *self.counts_of(c.expert, c.rows)] for c in chunks]
+        experts = {chunk.expert for chunk in chunks}
+        only = experts.pop() if len(experts) == 1 else None
+        rows = self._run(settings, columns, counts, [chunk.peer for chunk in chunks], watch, only)
+        return [Reply((part,)) for part in rows.split([line[0] for line in counts])]
 
     def predict(
-        self, settings: CallSettings, outgoing: Sequence[TokenChunk], backward: bool
-    ) -> list[Spec] | None:
-        signature = settings.signature
-        assert isinstance(signature, CallSignature)
-        if settings not in self._served:  # The first time, the owners answer, so errors are shared.
-            self._served.add(settings)
+        self, agreement: Agreement, outgoing: Sequence[TokenChunk]
+    ) -> list[ReplySpec] | None:
+        if self._is_new(agreement.settings):
             return None
-        dtype = signature.output.dtype
-        return [Spec(signature.reply_shape(p, self.placement), dtype, backward) for p in outgoing]
+        signature: Any = agreement.settings.signature
+        row = signature.result_shape(self.placement)
+        dtype, backward = signature.output.dtype, agreement.exchange.backward
+        return [ReplySpec((Spec((len(c.tensors[0]), *row), dtype, backward),)) for c in outgoing]
+
+    def _run(
+        self,
+        settings: CallSettings,
+        columns: Sequence[Tensor],
+        counts: Counts,
+        senders: Sequence[int],
+        watch: Watch,
+        expert: int | None,
+        choices: LocalChoices | None = None,
+    ) -> Tensor:
+        """Runs the local experts, or only `expert`. `choices` saves working those out."""
+        signature: Any = settings.signature
+        placement, rank = self.placement, self.channel.rank
+        tokens = sum(sum(line[1:]) for line in counts)
+        watch.enter(COMPUTE, expert, tokens)
+        if not tokens:
+            return self._no_results(signature, len(columns[0]), columns[0].device)
+        run = self._call_module
+        if (observer := watch.call.observer) is not None and observer.wants_tensors:
+            with without_dispatch_modes():
+                origins = signature.origins(columns, counts, placement, rank)
+            origins = [(e, self.channel.ranks[senders[line]], rows) for e, line, rows in origins]
+            run = functools.partial(self._call_in_view, observer, signature.x, origins)
+        try:
+            with settings.applied():
+                if choices is None:
+                    rows: Tensor = signature.run_local_experts(
+                        columns, counts, placement, rank, run
+                    )
+                else:
+                    rows = signature.run_choices(columns[1:], choices, len(counts[0]) - 1, run)
+        except UnsupportedCallError as error:
+            raise self._refusal(error) from None
+        if rows.dtype != signature.output.dtype:
+            raise refusal(
+                self.label,
+                f"the experts returned {rows.dtype}, and {signature.output.dtype} without hooks",
+                "Cast in the block and not in a hook on the experts",
+            )
+        return rows
+
+    def _no_results(self, signature: CallSignature, rows: int, device: torch.device) -> Tensor:
+        shape = rows, *signature.result_shape(self.placement)
+        return torch.zeros(shape, dtype=signature.output.dtype, device=device)
+
+    def _call_module(self, call: Arguments) -> Tensor:
+        return checked_call(functools.partial(self.run_local, self._module_opened), call)
+
+    def _module_opened(self, *args: Any, **kwargs: Any) -> Any:
+        return self.weights.call(args, kwargs)
+
+    def _call_in_view(
+        self, observer: Observer, x: int | str, origins: Origins, call: Arguments
+    ) -> Tensor:
+        """Shows the rows of each expert and sender apart, which no placement or executor alters."""
+        result = self._call_module(call)
+        count = sum(len(rows) for *_, rows in origins)
+        for name, tensor in (("input", call[x]), ("output", result)):
+            for expert, sender, rows in origins:
+                pick = functools.partial(_pick_rows, count, rows)
+                observer.see(COMPUTE, name, tensor, expert, sender, pick)
+        return result
 
     def _signature_of(self, call: Arguments) -> CallSignature:
         module = self.weights.module
         some = next(module.parameters(), None)
         device = torch.device("cpu") if some is None else some.device
         conditions = CallSettings.now(device), module.training, None if some is None else some.dtype
-        for proved_under, known in self._proved:
-            if proved_under == conditions and known.fits(call):
+        for probed_under, known in self._probed:
+            if probed_under == conditions and known.fits(call):
                 return known
         # Layers are mostly alike, and a probe of a large one is not free.
         key = conditions, self.kind, self.weights.local, self.weights.count, structure_key(module)
@@ -139,8 +318,16 @@ class StackedSet(ExpertSet):
         if signature is None:
             signature = probe(self.weights, self.kind, call)
             alike[:] = [signature, *alike[:_SIGNATURES_KEPT]]
-        self._proved = [(conditions, signature), *self._proved[:_SIGNATURES_KEPT]]
+        self._probed = [(conditions, signature), *self._probed[:_SIGNATURES_KEPT]]
         return signature
+
+    def _check_strays(
+        self, signature: CallSignature, device: torch.device, strays: Iterable[int]
+    ) -> None:
+        for number in strays:
+            if isinstance(signature, Routed) and (signature, number) not in self._strays:
+                probe_stray(self.weights, signature, device, number)
+                self._strays.add((signature, number))
 
     def _refusal(self, error: UnsupportedCallError) -> ExpertParallelError:
         return refusal(
@@ -148,6 +335,10 @@ class StackedSet(ExpertSet):
             str(error),
             "Call the experts so that each row goes only to the experts chosen for it",
         )
+
+
+def _splits(counts: Counts) -> Splits:
+    return Splits([line[0] for line in counts], [sum(line[1:]) for line in counts])
 
 
 def _pick_rows(count: int, rows: Tensor, tensor: Tensor) -> Tensor:

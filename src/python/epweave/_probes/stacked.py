@@ -17,7 +17,7 @@ from torch import Tensor
 from .._compat.torch import version_of
 from .._errors import refusal
 from .._ranks.placement import Placement
-from .._routing import candidates
+from .._routing import candidates, through_slices
 from .._routing.noise import Noise
 from .._routing.routed import Routed
 from .._routing.signature import Arguments, CallSignature, Run, UnsupportedCallError
@@ -125,18 +125,9 @@ class _Trial:
 
     def _agrees(self, signature: CallSignature, calls: Sequence[Arguments]) -> bool:
         expected = [self.whole(call) for call in calls]
-        splits = [signature.permute(call, self.placement, per_expert=False) for call in calls]
-        replies: dict[int, Tensor] = {}
-        for rank, run in enumerate(self.slices):
-            if chunks := [p for split in splits for p in split.chunks if p.peer == rank]:
-                served = signature.run_local_experts(chunks, self.placement, rank, run)
-                replies.update(zip(map(id, chunks), served, strict=True))
-        return all(
-            close(
-                split.unpermute([replies[id(p)] for p in split.chunks]), whole, self.weights.module
-            )
-            for split, whole in zip(splits, expected, strict=True)
-        )
+        results = through_slices(signature, calls, self.placement, self.slices)
+        pairs = zip(results, expected, strict=True)
+        return all(close(result, whole, self.weights.module) for result, whole in pairs)
 
     def _runner(self, experts: Sequence[int]) -> Run:
         module = bare_copy(self.weights.module, lambda name, t: self._stand_in(name, t, experts))

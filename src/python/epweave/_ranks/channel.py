@@ -1,16 +1,15 @@
 """The ranks of one expert group, and the headers by which they stay in step.
 
-Whenever a rank is about to move rows, it first calls `Channel.sync_header` with a header that says
-where it is. Headers travel on a CPU (gloo) group, so they cost no device synchronisation, and a
-missing rank is an exception and not an abort. Every rank sees every header, so all of them reach
-the same verdict: go ahead, help a rank that is elsewhere, or raise.
+Whenever a rank is about to dispatch, it first calls `Channel.sync_header` with a header that says
+where it is. Headers travel on a CPU (gloo) group of their own, so a missing rank is an exception
+and not an abort. Every rank sees every header, so all of them reach the same verdict: go ahead,
+help a rank that is elsewhere, or raise.
 """
 
 from __future__ import annotations
 
 import contextlib
-import pickle
-import struct
+import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -18,36 +17,35 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 
+from .._compat.torch import devices_of
 from .._errors import ExpertParallelError, refusal
+from .frames import FrameLink, Frames
+from .frames import Header as Header
 
 # The stages that `sync_header` itself acts on. Any other text is a stage that all ranks must share.
 FORWARD = "forward"
 DONE = "the end of its work"
 FAILED = "failed"
 
-_LENGTH = struct.Struct("<I")
-_FIRST_CAPACITY = 1024
-
-
-class Header(NamedTuple):
-    stage: str
-    block: int = -1  # The expert set's number in `Channel.sets`.
-    serial: int = 0  # Which exchange, so that backward passes cannot be crossed.
-    backward: bool = False  # Whether this rank needs a backward pass to follow.
-    body: Any = None
+_LOST_PEER = re.compile(r"timed out|timeout|closed|reset by peer|broken pipe", re.IGNORECASE)
+_SAME_ORDER = (
+    "While gradients are on, every rank must enter the same blocks in the same order, "
+    "forward and backward; call a block with zero rows where a rank has nothing for it"
+)
 
 
 class GroupHeaders(NamedTuple):
     """By rank: its header and what it told this rank alone. None where a rank only helps."""
 
-    headers: list[Header | None]
-    private: list[Any]
+    headers: Sequence[Header | None]
+    counts: Sequence[Sequence[int]]
+    private: Sequence[Any]
 
 
 class Helpable(Protocol):
     label: str
 
-    def assist(self, meeting: GroupHeaders) -> None:
+    def assist(self, headers: GroupHeaders) -> None:
         """Serves the other ranks' rows in an exchange to which this rank brings none."""
 
 
@@ -55,6 +53,7 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup, control: dist.ProcessGroup) -> None:
         self.group = group  # Carries rows.
         self.control = control  # Carries headers.
+        self.link = FrameLink(control)
         self.rank = group.rank()
         self.size = group.size()
         self.ranks = dist.get_process_group_ranks(group)
@@ -62,36 +61,73 @@ class Channel:
         self.next_block = 0
         self.exchanges = 0
         self.generating = False
-        self._capacity = _FIRST_CAPACITY
+        self._devices = sorted({device.type for device in devices_of(group)})
+        self._trail = 0
+
+    def __deepcopy__(self, _: Any) -> Channel:
+        return self  # A copy of a model runs on the same ranks.
 
     def register(self, expert_set: Helpable) -> int:
         self.sets[self.next_block] = expert_set
         self.next_block += 1
         return self.next_block - 1
 
-    def sync_header(self, header: Header, private: Sequence[Any] | None = None) -> GroupHeaders:
-        """Returns once the group is at `header`'s stage and block. `private[r]` goes to rank r.
+    def sync_header(
+        self,
+        header: Header,
+        private: Sequence[Any] | None = None,
+        counts: Sequence[Sequence[int]] | None = None,
+    ) -> GroupHeaders:
+        """Returns once the group is at `header`'s place. `private[r]` and `counts[r]` go to rank r.
 
         When no backward pass will follow, ranks at different blocks take turns, and those that
         are done serve the rest.
         """
         while True:
-            headers, told = self._share(header, private)
+            headers, told, notes, trails = self._swap(header, counts, private)
             for rank, other in zip(self.ranks, headers, strict=True):
                 if other.stage == FAILED:
                     raise ExpertParallelError(f"{other.body} (raised on rank {rank})")
-            if all(other[:3] == header[:3] for other in headers):
-                return GroupHeaders(list(headers), told)
+            if len(trails) > 1:
+                raise refusal(
+                    "the ranks are out of step",
+                    f"before {self._describe(header)}, they ran backward through different "
+                    "exchanges, so their gradients are wrong",
+                    _SAME_ORDER,
+                )
+            place = header.place
+            if all(other.place == place for other in headers):
+                return GroupHeaders(headers, told, notes)
             if any(other.stage not in (FORWARD, DONE) or other.backward for other in headers):
                 raise self._out_of_step(headers)
             block = min(other.block for other in headers if other.stage == FORWARD)
-            meeting = GroupHeaders(
-                [other if other.block == block else None for other in headers],
-                [part if h.block == block else None for h, part in zip(headers, told, strict=True)],
+            there = [other.block == block for other in headers]
+            first = GroupHeaders(
+                [
+                    other if is_there else None
+                    for other, is_there in zip(headers, there, strict=True)
+                ],
+                [line if is_there else () for line, is_there in zip(told, there, strict=True)],
+                [note if is_there else None for note, is_there in zip(notes, there, strict=True)],
             )
             if header.block == block:
-                return meeting
-            self.sets[block].assist(meeting)
+                return first
+            self.sets[block].assist(first)
+
+    def skip_header(self, header: Header) -> None:
+        """Goes on unchecked. The next `sync_header` raises if the ranks skipped different ones."""
+        self._trail = hash((self._trail, header.block, header.serial, len(header.stage)))
+
+    def check_device(self, where: str, device: torch.device) -> None:
+        if device.type not in self._devices and self.size > 1:
+            raise refusal(
+                where,
+                f"its tokens are on {device.type}, and the process group "
+                f"({dist.get_backend(self.group)}) can send only from {' or '.join(self._devices)}",
+                "Move the model and the batch to this rank's device, as in "
+                "torch.cuda.set_device(int(os.environ['LOCAL_RANK'])); model.cuda(), or call "
+                "init_process_group with a backend for this one",
+            )
 
     def fail(self, where: str, error: Exception) -> NoReturn:
         """Raises `error` here, and its text on the ranks that are waiting in `sync_header`."""
@@ -99,7 +135,7 @@ class Channel:
         if not isinstance(error, ExpertParallelError):
             text = f"{where}: {type(error).__name__}: {text}"
         with contextlib.suppress(ExpertParallelError):
-            self._share(Header(FAILED, body=text), None)
+            self._swap(Header(FAILED, body=text), None, None)
         raise error
 
     @contextlib.contextmanager
@@ -112,43 +148,31 @@ class Channel:
 
     @contextlib.contextmanager
     def waiting(self, header: Header) -> Iterator[None]:
-        """Names the block when a collective times out or loses a peer."""
+        """Names the block when a collective fails."""
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
+            where, place = f"rank {self.ranks[self.rank]}", self._describe(header)
+            if not _LOST_PEER.search(str(error)):
+                cause = f"could not communicate at {place} ({error})"
+                raise refusal(where, cause, "Check the process group and the devices") from error
             raise refusal(
-                f"rank {self.ranks[self.rank]}",
-                f"timed out or lost a peer at {self._describe(header)}",
+                where,
+                f"timed out or lost a peer at {place}",
                 "Every rank of an expert group must run the model, and its backward pass, "
                 "the same number of times; give a rank that has no data an empty or dummy batch",
             ) from error
 
-    def _share(
-        self, header: Header, private: Sequence[Any] | None
-    ) -> tuple[list[Header], list[Any]]:
+    def _swap(
+        self, header: Header, counts: Sequence[Sequence[int]] | None, private: Sequence[Any] | None
+    ) -> Frames:
+        trail, self._trail = self._trail, 0
         if self.size == 1:
-            return [header], [private[0] if private else None]
-        common = pickle.dumps(tuple(header))
-        notes = [pickle.dumps((common, part)) for part in private or [None] * self.size]
-        longest = _LENGTH.pack(max(map(len, notes)) + _LENGTH.size)
-        while True:
-            width = self._capacity
-            sent = bytearray().join((longest + note)[:width].ljust(width) for note in notes)
-            received = bytearray(len(sent))
-            with self.waiting(header), torch.inference_mode(False):
-                dist.all_to_all_single(
-                    torch.frombuffer(received, dtype=torch.uint8),
-                    torch.frombuffer(sent, dtype=torch.uint8),
-                    group=self.control,
-                )
-            starts = range(0, len(received), width)
-            needed = max(_LENGTH.unpack_from(received, start)[0] for start in starts)
-            if needed <= width:
-                break
-            self._capacity = 2 * needed  # Every rank saw the same lengths, so all grow alike.
-        pairs = [pickle.loads(received[start + _LENGTH.size : start + width]) for start in starts]
-        distinct = {text: Header(*pickle.loads(text)) for text in {text for text, _ in pairs}}
-        return [distinct[text] for text, _ in pairs], [part for _, part in pairs]
+            return Frames([header], list(counts or [()]), list(private or [None]), {trail})
+        with self.waiting(header):
+            return self.link.swap(header, trail, counts, private)
 
     def _describe(self, header: Header) -> str:
         block = self.sets.get(header.block)
@@ -161,6 +185,5 @@ class Channel:
         return refusal(
             "the ranks are out of step",
             "; ".join(f"ranks {ranks} are at {place}" for (place, _), ranks in places.items()),
-            "While gradients are on, every rank must enter the same blocks in the same order, "
-            "forward and backward; call a block with zero rows where a rank has nothing for it",
+            _SAME_ORDER,
         )

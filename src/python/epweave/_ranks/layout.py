@@ -34,6 +34,9 @@ class Layout:
     sequence_parallel: bool = False
     given_mesh: DeviceMesh | None = field(default=None, compare=False)
 
+    def __deepcopy__(self, _: Any) -> Layout:
+        return self  # A copy of a model runs on the same ranks.
+
     @functools.cached_property
     def mesh(self) -> DeviceMesh:
         """The user's or the plan's, or else the expert group as one axis named "ep"."""
@@ -138,9 +141,7 @@ def open_channel(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> 
     The groups are new ones: DDP and FSDP2 issue collectives from gradient hooks, in an order
     that differs between ranks relative to ours.
     """
-    rows = own_group(groups, timeout)
-    on_gloo = dist.get_backend(rows) == "gloo"
-    return Channel(rows, rows if on_gloo else own_group(groups, timeout, "gloo"))
+    return Channel(own_group(groups, timeout), own_group(groups, timeout, "gloo"))
 
 
 def own_group(

@@ -7,11 +7,15 @@ A signature is pure: it needs no process group, and it travels in the header.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
+from torch import Tensor
+
+from .._ranks.placement import Placement
 from .dense import Broadcast, ExpertMajor
 from .routed import Routed
-from .signature import Arguments, CallSignature
+from .signature import Arguments, CallSignature, Run
 from .sorted import Sorted
 
 _LIKELIEST_FIRST: dict[str, tuple[type[CallSignature], ...]] = {
@@ -25,3 +29,24 @@ KINDS = tuple(_LIKELIEST_FIRST)
 def candidates(kind: str, call: Arguments, experts: int) -> Iterator[CallSignature]:
     for signature in _LIKELIEST_FIRST[kind]:
         yield from signature.candidates(call, experts)
+
+
+def through_slices(
+    signature: CallSignature,
+    calls: Sequence[Arguments],
+    placement: Placement,
+    runners: Sequence[Run],
+    per_expert: bool = False,
+) -> list[Tensor]:
+    """What an exchange would give each call, in one process. `runners` has each rank's slice."""
+    sent = [signature.permute(call, placement, per_expert) for call in calls]
+    parts = [[c.split([line[0] for line in p.counts]) for c in p.columns] for p in sent]
+    results: list[list[Tensor]] = [[] for _ in calls]
+    for rank, run in enumerate(runners):
+        counts = [permutation.counts[rank] for permutation in sent]
+        if any(line[0] for line in counts):
+            columns = [torch.cat([c[rank] for c in column]) for column in zip(*parts, strict=True)]
+            rows = signature.run_local_experts(columns, counts, placement, rank, run)
+            for result, part in zip(results, rows.split([n[0] for n in counts]), strict=True):
+                result.append(part)
+    return [p.unpermute(torch.cat(result)) for p, result in zip(sent, results, strict=True)]

@@ -9,24 +9,24 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._dispatch.exchange import TokenChunk
+from .._compat.torch import without_dispatch_modes
 from .._ranks.placement import Placement
 from .noise import Noise
 from .signature import (
     Argument,
     Arguments,
     CallSignature,
+    Counts,
     Origins,
     Output,
     Permutation,
     Role,
     Run,
-    columns,
+    by_local_expert,
+    by_rank,
     combinations,
-    consecutive,
     hidden_keys,
     is_integer,
-    joined,
     per_token,
 )
 
@@ -70,42 +70,20 @@ class ExpertMajor(CallSignature):
 
     def permute(self, call: Arguments, placement: Placement, per_expert: bool) -> Permutation:
         each = call[self.x].shape[:-1].numel() // self.experts
-        values = [a.flat(call).unflatten(0, (self.experts, each)) for a in self.having(Role.TOKEN)]
-        chunks = [
-            TokenChunk(
-                rank, None, tuple(_pick(value, 0, held) for value in values), each * len(held)
-            )
-            for rank, held in enumerate(placement.held)
-            if held and each
-        ]
 
-        def unpermute(replies: Sequence[Tensor]) -> Tensor:
-            if replies:
-                result = _in_expert_order(replies, 0, placement)
-            else:
-                shape = (self.experts, 0, *self.output.tail)
-                result = values[0].new_zeros(shape, dtype=self.output.dtype)
-            return result.flatten(0, 1) if self.output.lead == 1 else result
+        def finish(rows: Tensor) -> Tensor:
+            return rows if self.output.lead == 1 else rows.unflatten(0, (self.experts, each))
 
-        return Permutation(chunks, [each] * self.experts, unpermute)
+        columns = [argument.flat(call) for argument in self.having(Role.TOKEN)]
+        return by_rank(columns, [each] * self.experts, placement, finish, by_expert=False)
 
     def run_local_experts(
-        self, chunks: Sequence[TokenChunk], placement: Placement, rank: int, run: Run
-    ) -> list[Tensor]:
-        held = len(placement.held[rank])
-        call = self.constants()
-        for at, argument in enumerate(self.having(Role.TOKEN)):
-            rows = joined([chunk.tensors[at] for chunk in chunks], 1).flatten(0, 1)
-            call[argument.key] = argument.shaped(rows, held)
-        sizes = [chunk.rows // held for chunk in chunks]
-        return list(run(call).reshape(held, sum(sizes), *self.output.tail).split(sizes, 1))
-
-    def origins(self, chunks: Sequence[TokenChunk], placement: Placement, rank: int) -> Origins:
-        held = placement.held[rank]
-        return consecutive([(e, p.peer, p.rows // len(held)) for e in held for p in chunks])
-
-    def reply_shape(self, chunk: TokenChunk, placement: Placement) -> tuple[int, ...]:
-        return *chunk.tensors[0].shape[:2], *self.output.tail
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
+    ) -> Tensor:
+        moved, held = by_local_expert(counts, columns[0].device), len(placement.held[rank])
+        pairs = zip(self.having(Role.TOKEN), columns, strict=True)
+        call = self.constants() | {a.key: a.shaped(moved.apply(rows), held) for a, rows in pairs}
+        return moved.undo(run(call).reshape(len(columns[0]), *self.output.tail))
 
 
 @dataclass(frozen=True)
@@ -144,48 +122,55 @@ class Broadcast(CallSignature):
 
     def permute(self, call: Arguments, placement: Placement, per_expert: bool) -> Permutation:
         x = call[self.x]
-        tokens = x.shape[:-1].numel()
-        values = [(argument.role, argument.flat(call)) for argument in self.sent]
-        chunks = [
-            TokenChunk(
-                rank,
-                None,
-                tuple(_pick(v, -1, held) if role is Role.COLUMN else v for role, v in values),
-                tokens * len(held),
-            )
-            for rank, held in enumerate(placement.held)
-            if held and tokens
-        ]
-
-        def unpermute(replies: Sequence[Tensor]) -> Tensor:
-            output = self.output
-            if not replies:
-                shape = (0, *[self.experts] * bool(output.layout), *output.tail)
-                result = x.new_zeros(shape, dtype=output.dtype)
-            elif output.layout:
-                result = _in_expert_order(replies, 1, placement)
+        tokens, output = x.shape[:-1].numel(), self.output
+        slots, places = _slots(placement, x.device)
+        owners, most = slots.shape
+        columns = []
+        for argument in self.sent:
+            value = argument.flat(call)
+            if argument.role is Role.COLUMN:
+                value = value.index_select(-1, slots.flatten()).unflatten(-1, (owners, most))
+                columns.append(value.movedim(-2, 0).flatten(0, 1))
             else:
-                result = torch.stack(list(replies)).sum(0, dtype=output.dtype)
+                columns.append(value.expand(owners, *value.shape).flatten(0, 1))
+
+        def unpermute(rows: Tensor) -> Tensor:
+            rows = rows.unflatten(0, (owners, tokens))
+            if output.layout:
+                result = rows.movedim(0, 1).flatten(1, 2).index_select(1, places)
+            else:
+                result = rows.sum(0, dtype=output.dtype)
             result = self.like_tokens(call, result)
             if output.layout == _EXPERTS_FIRST:
                 return result.movedim(output.lead, 0).contiguous()
             return result
 
-        return Permutation(chunks, [tokens] * self.experts, unpermute)
+        counts = [[tokens * bool(held), *[tokens] * len(held)] for held in placement.held]
+        return Permutation(tuple(columns), counts, False, unpermute)
 
     def run_local_experts(
-        self, chunks: Sequence[TokenChunk], placement: Placement, rank: int, run: Run
-    ) -> list[Tensor]:
-        values = zip(self.sent, columns(chunks), strict=True)
-        result = run(self.constants() | {a.key: a.shaped(value) for a, value in values})
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
+    ) -> Tensor:
+        held, call = len(placement.held[rank]), self.constants()
+        for argument, value in zip(self.sent, columns, strict=True):
+            own = value[..., :held] if argument.role is Role.COLUMN else value
+            call[argument.key] = argument.shaped(own.contiguous())
+        result = run(call)
         if self.output.layout == _EXPERTS_FIRST:
             result = result.movedim(0, self.output.lead)
-        sizes = [len(chunk.tensors[0]) for chunk in chunks]
-        return list(result.flatten(0, self.output.lead - 1).split(sizes))
+        result = result.flatten(0, self.output.lead - 1)
+        if self.output.layout and (spare := self.result_shape(placement)[0] - held):
+            return torch.cat([result, result.new_zeros(len(result), spare, *self.output.tail)], 1)
+        return result
 
-    def reply_shape(self, chunk: TokenChunk, placement: Placement) -> tuple[int, ...]:
-        held = [len(placement.held[chunk.peer])] if self.output.layout else []
-        return len(chunk.tensors[0]), *held, *self.output.tail
+    def result_shape(self, placement: Placement) -> tuple[int, ...]:
+        most = [max(map(len, placement.held))] if self.output.layout else []
+        return *most, *self.output.tail
+
+    def origins(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> Origins:
+        return []
 
 
 def _plain_roles(call: Arguments, x: int | str, key: int | str) -> Iterator[Argument]:
@@ -204,15 +189,13 @@ def _column_roles(
             yield argument
 
 
-def _pick(value: Tensor, dim: int, experts: Sequence[int]) -> Tensor:
-    if experts[-1] - experts[0] + 1 == len(experts):
-        return value.narrow(dim, experts[0], len(experts))
-    return value.index_select(dim, torch.tensor(experts, device=value.device))
-
-
-def _in_expert_order(replies: Sequence[Tensor], dim: int, placement: Placement) -> Tensor:
-    result = torch.cat(list(replies), dim)
-    arrived = [expert for held in placement.held for expert in held]
-    if arrived == sorted(arrived):
-        return result
-    return result.index_select(dim, torch.tensor(arrived, device=result.device).argsort())
+@functools.lru_cache(maxsize=256)
+def _slots(placement: Placement, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The experts of each rank that has any, padded to one length, and each one's place there."""
+    owned = [held for held in placement.held if held]
+    most = max(map(len, owned))
+    slots = [[*held, *held[:1] * (most - len(held))] for held in owned]
+    flat = [expert for held in slots for expert in held]
+    places = [flat.index(expert) for expert in range(len(placement.owners))]
+    with torch.inference_mode(False), without_dispatch_modes():
+        return torch.tensor(slots, device=device), torch.tensor(places, device=device)

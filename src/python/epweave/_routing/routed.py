@@ -8,28 +8,30 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch.exchange import TokenChunk
+from .._compat.torch import without_dispatch_modes
 from .._ranks.placement import Placement
 from .noise import Noise
+from .rows import RowMap, starts_of
 from .signature import (
     Argument,
     Arguments,
     CallSignature,
+    Counts,
     Origins,
     Output,
     Permutation,
     Role,
     Run,
     UnsupportedCallError,
-    columns,
     combinations,
-    consecutive,
+    counts_by_rank,
     hidden_keys,
     is_integer,
     per_token,
@@ -38,6 +40,15 @@ from .signature import (
 # Values of `Output.layout`. With either, the module leaves the choices unsummed.
 _CHOICES = "(T, k, H)"
 _FLAT_CHOICES = "(T * k, H)"
+
+
+class LocalChoices(NamedTuple):
+    """Which of the arrived rows' choices are this rank's."""
+
+    positions: Tensor | None  # In the flattened index. None if every row is one such choice.
+    row_map: RowMap | None
+    experts: Tensor  # The local number that each counts for.
+    index: Tensor  # The same, but for numbers that name no expert, which stay outside the slice.
 
 
 @dataclass(frozen=True)
@@ -61,17 +72,17 @@ class Routed(CallSignature):
                                 replace(f, padded=True) for f in signatures if f.having(Role.SLOT)
                             )
 
-    @property
+    @functools.cached_property
     def index(self) -> Argument:
         return self.having(Role.INDEX)[0]
 
-    @property
+    @functools.cached_property
     def top_k(self) -> int:
         return math.prod(self.index.tail)
 
-    @property
+    @functools.cached_property
     def sent(self) -> list[Argument]:
-        """What a chunk holds, after the index."""
+        """The columns that travel, after the index."""
         return self.having(Role.TOKEN, Role.SLOT, Role.COLUMN)
 
     def sample(self, noise: Noise, tokens: int, crowded: bool) -> Arguments:
@@ -105,58 +116,74 @@ class Routed(CallSignature):
         return (replace(self, output=output, unmasked=tuple(unmasked)) for output in outputs)
 
     def permute(self, call: Arguments, placement: Placement, per_expert: bool) -> Permutation:
-        index = self.index.flat(call).reshape(-1, self.top_k).long()
-        tokens, device = len(index), index.device
-        # A number that names no expert (a sentinel, or an identity past the weights) goes with
-        # the last expert. Its owner's module then treats it as the whole one would have.
-        known = index.masked_fill(index < 0, self.experts).clamp_(max=self.experts - 1)
+        index = self._index_of(call)
+        tokens, tables = len(index), _tables(placement, index.device)
+        known = self._known(index)
         values, left_out = self._by_choice(call, index, known)
+        choices = known.flatten()
+        loads = choices.new_zeros(self.experts).index_add_(0, choices, torch.ones_like(choices))
+        # Unless the choices must stay apart, a token goes once to each rank that it needs.
         apart = per_expert or bool(self.output.layout)
-
-        ones = torch.ones_like(known).flatten()
-        loads = ones.new_zeros(self.experts).index_add_(0, known.flatten(), ones)
-        if apart:
-            order = known.flatten().argsort(stable=True)
-            wanted = loads[:0]
-        else:
-            owner = _tables(placement, device)[0][known]
-            needs = torch.zeros(placement.size, tokens, dtype=torch.bool, device=device)
-            needs.scatter_(0, owner.T, True)
-            order = needs.flatten().logical_not().argsort(stable=True)
-            wanted = needs.sum(1)
+        needs = index.new_zeros((0 if apart else placement.size, tokens), dtype=torch.bool)
+        if not apart:
+            needs.scatter_(0, tables.owners[known].T, True)
         extremes = torch.stack(index.aminmax()) if tokens else index.new_zeros(2)
         # The one host synchronisation.
-        lost, low, high, *counts = torch.cat([left_out, extremes, loads, wanted]).tolist()
+        lost, low, high, *numbers = torch.cat([left_out, extremes, loads, needs.sum(1)]).tolist()
         if lost:
             raise UnsupportedCallError(
                 "the experts are given weights for experts that the index does not choose, "
                 "and they use them"
             )
-        rows, sizes = counts[: self.experts], counts[self.experts :]
-
-        targets: list[tuple[int, int | None, int]]
+        counts = counts_by_rank(numbers[: self.experts], placement)
         if apart:
-            sizes, sources = rows, order // self.top_k
-            targets = [(placement.owners[e], e, rows[e]) for e in range(self.experts)]
+            order = tables.positions[choices].argsort(stable=True)
+            offsets = torch.arange(tokens, device=index.device) * self.top_k
+            row_map = RowMap(order // self.top_k, order.argsort(), offsets)
+            columns = tuple(
+                row_map.expand(value)
+                if role is Role.TOKEN
+                else value.reshape(-1, 1).index_select(0, order)
+                for role, value in values
+            )
         else:
-            sources = order[: sum(sizes)] % max(tokens, 1)
-            targets = [(r, None, sum(rows[e] for e in es)) for r, es in enumerate(placement.held)]
-        pieces = [
-            value.reshape(-1, 1).index_select(0, order).split(sizes)
-            if apart and role is not Role.TOKEN
-            else value.index_select(0, sources).split(sizes)
-            for role, value in values
+            for line, rows in zip(counts, numbers[self.experts :], strict=True):
+                line[0] = rows
+            sources = _where(needs.flatten(), sum(numbers[self.experts :])) % max(tokens, 1)
+            row_map = RowMap(sources, sources.argsort(stable=True), starts_of(needs.sum(0)))
+            columns = tuple(row_map.expand(value) for _, value in values)
+        unpermute = functools.partial(self._unpermute, call, row_map)
+        return Permutation(columns, counts, apart, unpermute, self.strays(low, high))
+
+    @functools.cached_property
+    def may_broadcast(self) -> bool:
+        """Whether a rank's tokens can go to every rank as they are, without being counted."""
+        return not (self.output.layout or self.having(Role.COLUMN))
+
+    def unpermuted(self, call: Arguments) -> list[Tensor]:
+        """The columns that `permute` would send, with one row for each token."""
+        index = self._index_of(call)
+        return [index] + [
+            a.flat(call).reshape(index.shape) if a.role is Role.SLOT else a.flat(call)
+            for a in self.sent
         ]
-        used = [position for position, size in enumerate(sizes) if size]
-        chunks = [
-            TokenChunk(*targets[at][:2], tuple(piece[at] for piece in pieces), targets[at][2])
-            for at in used
-        ]
-        places = (order if self.output.layout else sources).split(sizes)
-        unpermute = functools.partial(self._unpermute, call, [places[at] for at in used])
-        return Permutation(
-            chunks, rows, unpermute, tuple(n for n in (low, high) if not 0 <= n < self.experts)
-        )
+
+    def tokens_per_expert(self, index: Iterable[int]) -> list[int]:
+        loads, last = [0] * self.experts, self.experts - 1
+        for number in index:
+            loads[number if 0 <= number <= last else last] += 1
+        return loads
+
+    def strays(self, *numbers: int) -> tuple[int, ...]:
+        return tuple(number for number in numbers if not 0 <= number < self.experts)
+
+    def _index_of(self, call: Arguments) -> Tensor:
+        return self.index.flat(call).reshape(-1, self.top_k).long()
+
+    def _known(self, index: Tensor) -> Tensor:
+        """A number that names no expert (a sentinel, or an identity past the weights) goes with
+        the last expert. Its owner's module then treats it as the whole one would have."""
+        return index.masked_fill(index < 0, self.experts).clamp_(max=self.experts - 1)
 
     def _by_choice(
         self, call: Arguments, index: Tensor, known: Tensor
@@ -175,85 +202,75 @@ class Routed(CallSignature):
             values.append((argument.role, value))
         return values, left_out
 
-    def _unpermute(
-        self, call: Arguments, places: Sequence[Tensor], replies: Sequence[Tensor]
-    ) -> Tensor:
-        x = call[self.x]
-        tokens, output = x.shape[:-1].numel(), self.output
-        length = tokens * self.top_k if output.layout else tokens
-        total = x.new_zeros((length, *output.tail), dtype=_summing(output.dtype))
-        for place, reply in zip(places, replies, strict=True):
-            total.index_add_(0, place, reply.to(total.dtype))
-        total = total.to(output.dtype)
-        if output.layout == _CHOICES:
-            total = total.unflatten(0, (tokens, self.top_k))
-        return self.like_tokens(call, total)
+    def _unpermute(self, call: Arguments, row_map: RowMap, rows: Tensor) -> Tensor:
+        if not self.output.layout:
+            return self.like_tokens(call, row_map.reduce(rows))
+        choices = rows.index_select(0, row_map.members)
+        if self.output.layout == _CHOICES:
+            choices = choices.unflatten(0, (len(row_map.offsets), self.top_k))
+        return self.like_tokens(call, choices)
 
     def run_local_experts(
-        self, chunks: Sequence[TokenChunk], placement: Placement, rank: int, run: Run
-    ) -> list[Tensor]:
-        index, *values = columns(chunks)
-        owners, numbers = _tables(placement, index.device)
-        held = len(placement.held[rank])
-        choices = index.flatten()
-        known = choices.masked_fill(choices < 0, self.experts).clamp_(max=self.experts - 1)
-        local = numbers[known]
-        whole = index.shape[1] == 1  # Every row is already one choice of this rank's.
-        if not whole:
-            local.masked_fill_(owners[known] != rank, held)
-            mine = local.argsort(stable=True)[: sum(chunk.rows for chunk in chunks)]
-            sources = mine // index.shape[1]
-            choices, known, local = choices[mine], known[mine], local[mine]
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
+    ) -> Tensor:
+        index, *values = columns
+        tables, choices = _tables(placement, index.device), index.flatten()
+        known = self._known(choices)
+        mine = row_map = None
+        total = sum(sum(line[1:]) for line in counts)
+        if total < len(choices) or index.shape[1] > 1:
+            is_mine = tables.owners[known] == rank
+            mine = _where(is_mine, total)
+            offsets = starts_of(is_mine.view(index.shape).sum(1))
+            members = torch.arange(total, device=index.device)
+            row_map = RowMap(mine // index.shape[1], members, offsets)
+            choices, known = choices[mine], known[mine]
+        local = tables.numbers[known]
+        renumbered = torch.where(choices < 0, choices, local + choices - known)
+        own = LocalChoices(mine, row_map, local, renumbered)
+        return self.run_choices(values, own, len(placement.held[rank]), run)
 
+    def run_choices(
+        self, values: Sequence[Tensor], own: LocalChoices, held: int, run: Run
+    ) -> Tensor:
+        """Calls the module as top-1, with a row for each choice, and sums each token's rows."""
         call = self.constants()
         for argument, sent in zip(self.sent, values, strict=True):
             if argument.role is Role.TOKEN:
-                value = sent if whole else sent.index_select(0, sources)
+                value = sent if own.row_map is None else own.row_map.expand(sent)
+            elif own.positions is None:
+                value = sent.flatten()
             else:
-                value = sent.flatten() if whole else sent.flatten().index_select(0, mine)
+                value = sent.flatten().index_select(0, own.positions)
             if argument.role is Role.COLUMN:
                 spread = value.new_zeros(len(value), held)
-                value = spread.scatter(1, local[:, None], value[:, None])
+                value = spread.scatter(1, own.experts[:, None], value[:, None])
             elif argument.role is Role.SLOT:
                 value = self._as_choices(value, filler=0)
             call[argument.key] = argument.shaped(value)
-        renumbered = torch.where(choices < 0, choices, local + choices - known)
         # The last expert is the cheapest filler: identities come last.
-        renumbered = self._as_choices(renumbered.to(self.index.dtype), filler=held - 1)
-        call[self.index.key] = self.index.shaped(renumbered)
+        index = self._as_choices(own.index.to(self.index.dtype), filler=held - 1)
+        call[self.index.key] = self.index.shaped(index)
+        result = run(call).reshape(len(own.index), *self.output.tail)
+        return result if own.row_map is None else own.row_map.reduce(result)
 
-        result = run(call).reshape(len(local), *self.output.tail)
-        if not whole:
-            total = result.new_zeros((len(index), *result.shape[1:]), dtype=_summing(result.dtype))
-            result = total.index_add_(0, sources, result.to(total.dtype)).to(result.dtype)
-        return list(result.split([len(chunk.tensors[0]) for chunk in chunks]))
-
-    def origins(self, chunks: Sequence[TokenChunk], placement: Placement, rank: int) -> Origins:
-        indices = [chunk.tensors[0].cpu() for chunk in chunks]
-        known = [i.masked_fill(i < 0, self.experts).clamp_(max=self.experts - 1) for i in indices]
-        found: Origins = []
-        if indices[0].shape[1] == 1:  # The rows stay as they came.
-            start = 0
-            for chunk, chosen in zip(chunks, known, strict=True):
-                for expert in chosen.unique().tolist():
-                    rows = (chosen.flatten() == expert).nonzero().flatten()
-                    found.append((expert, chunk.peer, start + rows))
-                start += len(chosen)
-            return found
-        runs = [
-            (expert, chunk.peer, int((chosen == expert).sum()))
-            for expert in placement.held[rank]
-            for chunk, chosen in zip(chunks, known, strict=True)
-        ]
-        return consecutive([run for run in runs if run[-1]])
+    def origins(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> Origins:
+        owners = _tables(placement, torch.device("cpu")).owners
+        found, start = [], 0
+        for sender, index in enumerate(columns[0].cpu().split([line[0] for line in counts])):
+            chosen = self._known(index.flatten())
+            chosen = chosen[owners[chosen] == rank]
+            for expert in chosen.unique().tolist():
+                found.append((expert, sender, start + (chosen == expert).nonzero().flatten()))
+            start += len(chosen)
+        return found
 
     def _as_choices(self, values: Tensor, filler: int) -> Tensor:
         if self.padded:
             return torch.stack([values, torch.full_like(values, filler)], 1)
         return values[:, None] if self.index.tail else values
-
-    def reply_shape(self, chunk: TokenChunk, placement: Placement) -> tuple[int, ...]:
-        return len(chunk.tensors[0]), *self.output.tail
 
 
 def _roles(
@@ -273,13 +290,22 @@ def _roles(
         yield argument
 
 
+class _Tables(NamedTuple):
+    """By expert."""
+
+    owners: Tensor
+    numbers: Tensor  # On its owner.
+    positions: Tensor  # When the experts are listed rank by rank.
+
+
 @functools.lru_cache(maxsize=256)
-def _tables(placement: Placement, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each expert's owner and its number there."""
-    with torch.inference_mode(False):
-        owners, numbers = torch.tensor([placement.owners, placement.local_numbers], device=device)
-    return owners, numbers
+def _tables(placement: Placement, device: torch.device) -> _Tables:
+    order = {e: at for at, e in enumerate(e for held in placement.held for e in held)}
+    tables = placement.owners, placement.local_numbers, [order[e] for e in range(len(order))]
+    with torch.inference_mode(False), without_dispatch_modes():
+        return _Tables(*torch.tensor(tables, device=device))
 
 
-def _summing(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+def _where(mask: Tensor, count: int) -> Tensor:
+    """As `nonzero`, which would synchronise with the host to learn the count."""
+    return mask.logical_not().argsort(stable=True)[:count]

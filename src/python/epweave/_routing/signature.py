@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch.exchange import TokenChunk
 from .._ranks.placement import Placement
 from .noise import Noise
+from .rows import Reordering
 
 Arguments = dict[int | str, Any]  # Arguments by position or keyword.
 Run = Callable[[Arguments], Tensor]  # Calls the module on one rank's slice.
-Origins = list[tuple[int, int, Tensor]]  # An expert, a sender, and the numbers of their rows.
+Origins = list[tuple[int, int, Tensor]]  # An expert, a line of counts, and their rows' numbers.
+# For each rank, or each sender: its number of rows, and then the tokens for each of that rank's
+# experts. The first is less than the sum of the rest where a row goes to several experts.
+Counts = Sequence[Sequence[int]]
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
@@ -70,9 +73,10 @@ _UNKNOWN = Output(torch.float32, 1, ())
 
 
 class Permutation(NamedTuple):
-    chunks: list[TokenChunk]
-    loads: list[int]
-    unpermute: Callable[[Sequence[Tensor]], Tensor]  # From one reply for each chunk to the result.
+    columns: tuple[Tensor, ...]  # The rows to send, in order of rank.
+    counts: Counts
+    by_expert: bool  # Whether each rank's rows are in order of expert, and can run apart.
+    unpermute: Callable[[Tensor], Tensor]  # From a result for each row to the call's result.
     strays: tuple[int, ...] = ()  # The extreme indices that name no expert.
 
 
@@ -97,19 +101,33 @@ class CallSignature(abc.ABC):
         """This signature with each `output` that fits what the unsliced module does."""
 
     @abc.abstractmethod
-    def permute(self, call: Arguments, placement: Placement, per_expert: bool) -> Permutation: ...
+    def permute(self, call: Arguments, placement: Placement, per_expert: bool) -> Permutation:
+        """`per_expert` asks for rows that can run one expert at a time, where that is possible."""
 
     @abc.abstractmethod
     def run_local_experts(
-        self, chunks: Sequence[TokenChunk], placement: Placement, rank: int, run: Run
-    ) -> list[Tensor]: ...
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
+    ) -> Tensor:
+        """Gives a result for each row that arrived. `counts` has a line for each sender."""
 
-    @abc.abstractmethod
-    def reply_shape(self, chunk: TokenChunk, placement: Placement) -> tuple[int, ...]: ...
+    def result_shape(self, placement: Placement) -> tuple[int, ...]:
+        """Of one row of what `run_local_experts` gives."""
+        return self.output.tail
 
-    def origins(self, chunks: Sequence[TokenChunk], placement: Placement, rank: int) -> Origins:
+    def origins(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> Origins:
         """Whose rows the module is given. Empty if the experts cannot be told apart."""
-        return []
+        runs = [
+            (expert, sender, line[1 + slot])
+            for slot, expert in enumerate(placement.held[rank])
+            for sender, line in enumerate(counts)
+            if line[1 + slot]
+        ]
+        rows = torch.arange(sum(run[-1] for run in runs), device="cpu").split([r[-1] for r in runs])
+        return [
+            (expert, sender, part) for (expert, sender, _), part in zip(runs, rows, strict=False)
+        ]
 
     def fits(self, call: Arguments) -> bool:
         """Whether a call has the types and shapes for which this signature was proved."""
@@ -194,17 +212,30 @@ def combinations(
     return itertools.product(*(options(key) for key in call))
 
 
-def joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+def counts_by_rank(tokens_per_expert: Sequence[int], placement: Placement) -> list[list[int]]:
+    """For rows that each go to one expert."""
+    lines = [[tokens_per_expert[expert] for expert in held] for held in placement.held]
+    return [[sum(line), *line] for line in lines]
 
 
-def columns(chunks: Sequence[TokenChunk]) -> list[Tensor]:
-    """The chunks' first tensors joined, then their second, and so on."""
-    return [joined(parts) for parts in zip(*(chunk.tensors for chunk in chunks), strict=True)]
+def by_rank(
+    columns: Sequence[Tensor],
+    tokens_per_expert: Sequence[int],
+    placement: Placement,
+    finish: Callable[[Tensor], Tensor],
+    *,
+    by_expert: bool,
+) -> Permutation:
+    """For rows that come in order of expert."""
+    order = [expert for held in placement.held for expert in held]
+    moved = Reordering.of(tokens_per_expert, order, columns[0].device)
+    counts = counts_by_rank(tokens_per_expert, placement)
+    sent = tuple(map(moved.apply, columns))
+    return Permutation(sent, counts, by_expert, lambda rows: finish(moved.undo(rows)))
 
 
-def consecutive(runs: Sequence[tuple[int, int, int]]) -> Origins:
-    """For rows that lie in runs, each of an expert, a sender and a length."""
-    lengths = [length for *_, length in runs]
-    rows = torch.arange(sum(lengths), device="cpu").split(lengths)
-    return [(expert, peer, part) for (expert, peer, _), part in zip(runs, rows, strict=True)]
+def by_local_expert(counts: Counts, device: torch.device) -> Reordering:
+    """From the order in which rows arrive, by sender, to that of the experts."""
+    slots = len(counts[0]) - 1
+    order = [sender * slots + slot for slot in range(slots) for sender in range(len(counts))]
+    return Reordering.of([count for line in counts for count in line[1:]], order, device)

@@ -11,23 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.exchange import TokenChunk
 from .._ranks.placement import Placement
 from .noise import Noise
 from .signature import (
     Argument,
     Arguments,
     CallSignature,
-    Origins,
+    Counts,
     Permutation,
     Role,
     Run,
     UnsupportedCallError,
-    columns,
+    by_local_expert,
+    by_rank,
     combinations,
-    consecutive,
     hidden_keys,
-    joined,
     per_token,
 )
 
@@ -66,33 +64,19 @@ class Sorted(CallSignature):
         counts = _decode(self.counter.role, call[self.counter.key])  # The one host sync.
         if not _covers(counts, self.experts, len(x)):
             raise UnsupportedCallError(f"the counts {counts} do not add up to the {len(x)} rows")
-        pieces = [call[argument.key].split(counts) for argument in self.having(Role.TOKEN)]
-        chunks = [
-            TokenChunk(placement.owners[e], e, tuple(piece[e] for piece in pieces), count)
-            for e, count in enumerate(counts)
-            if count
-        ]
-        nothing = x.new_zeros((0, *self.output.tail), dtype=self.output.dtype)
-        return Permutation(chunks, counts, lambda replies: joined([nothing, *replies]))
+        columns = [call[argument.key] for argument in self.having(Role.TOKEN)]
+        return by_rank(columns, counts, placement, lambda rows: rows, by_expert=True)
 
     def run_local_experts(
-        self, chunks: Sequence[TokenChunk], placement: Placement, rank: int, run: Run
-    ) -> list[Tensor]:
-        order = sorted(range(len(chunks)), key=lambda at: chunks[at].expert or 0)
-        counts = [0] * len(placement.held[rank])
-        for chunk in chunks:
-            counts[placement.local_numbers[chunk.expert or 0]] += chunk.rows
-        values = columns([chunks[at] for at in order])
-        call = self.constants() | {self.counter.key: self._encode(counts, values[0].device)}
-        call.update(zip((a.key for a in self.having(Role.TOKEN)), values, strict=True))
-        replies = dict(zip(order, run(call).split([chunks[at].rows for at in order]), strict=True))
-        return [replies[at] for at in range(len(chunks))]
-
-    def origins(self, chunks: Sequence[TokenChunk], placement: Placement, rank: int) -> Origins:
-        return consecutive(sorted((p.expert or 0, p.peer, p.rows) for p in chunks))
-
-    def reply_shape(self, chunk: TokenChunk, placement: Placement) -> tuple[int, ...]:
-        return chunk.rows, *self.output.tail
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
+    ) -> Tensor:
+        device = columns[0].device
+        moved = by_local_expert(counts, device)
+        tokens_per_expert = [sum(slot) for slot in zip(*counts, strict=True)][1:]
+        call = self.constants() | {self.counter.key: self._encode(tokens_per_expert, device)}
+        keys = (argument.key for argument in self.having(Role.TOKEN))
+        call.update(zip(keys, map(moved.apply, columns), strict=True))
+        return moved.undo(run(call))
 
     def _encode(self, counts: list[int], device: torch.device) -> Any:
         counter = self.counter
@@ -100,9 +84,8 @@ class Sorted(CallSignature):
             counts = [0] * (counter.role is Role.BOUNDS) + list(itertools.accumulate(counts))
         if counter.dtype is None:
             return tuple(counts) if counter.value == "tuple" else counts
-        return torch.tensor(counts, dtype=counter.dtype).to(
-            "cpu" if counter.value == "cpu" else device
-        )
+        on_host = torch.tensor(counts, dtype=counter.dtype, device="cpu")
+        return on_host if counter.value == "cpu" else on_host.to(device, non_blocking=True)
 
 
 def _roles(call: Arguments, x: int | str, experts: int, key: int | str) -> Iterator[Argument]:

@@ -22,7 +22,6 @@ from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._experts.listed_set import ListedSet
 from .._experts.stacked_set import StackedSet
-from .._experts.tensor_parallel import SharedListedSet, SharedStackedSet
 from .._guards.generation import serve_until_all_finish
 from .._guards.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 from .._parallel_model import DENSE_STAGE
@@ -134,12 +133,9 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
 
 
 def _expert_set(f: FoundSet, placement: Placement, layout: Layout, executor: Executor) -> ExpertSet:
-    parts = f.name, f.weights, placement, layout.channel, executor
-    if layout.tensor is None or layout.sequence_parallel:
-        return ListedSet(*parts) if f.is_listed else StackedSet(f.kind, *parts)
-    shared = SharedListedSet(*parts) if f.is_listed else SharedStackedSet(f.kind, *parts)
-    shared.tensor = layout.tensor
-    return shared
+    tensor = None if layout.sequence_parallel else layout.tensor
+    parts = f.name, f.weights, placement, layout.channel, executor, tensor
+    return ListedSet(*parts) if f.is_listed else StackedSet(f.kind, *parts)
 
 
 def _turn_on(

@@ -58,6 +58,9 @@ class ListedWeights:
         member: nn.Module = submodules(self.module)[key]
         return member
 
+    def expert(self, number: int) -> nn.Module:
+        return self[self.keys[number]]
+
     def claims(self, placement: Placement) -> Iterator[tuple[str, Tensor, object]]:
         for key, owner in zip(self.keys, placement.owners, strict=True):
             for name, tensor in named_tensors(self[key]):

@@ -7,20 +7,32 @@ advances the forward pipeline by one expert, and in reverse advances the backwar
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..._compat.torch import after_backward
 from ..._errors import refusal
 from ..._ranks.channel import Channel
 from ..._ranks.placement import Placement
-from ..exchange import CombineResult, Exchange, Spec, TokenChunk
-from ..watch import WAIT
+from ..backward import first_order, new_anchor
+from ..exchange import (
+    Chunks,
+    ChunkSpec,
+    CombineResult,
+    Exchange,
+    Reply,
+    ReplySpec,
+    Spec,
+    TokenChunk,
+)
+from ..replies import Guesses, announce, as_replies, combine_route, traffic_of, widest
+from ..watch import WAIT, Unwatched
 from .image import compile_graph
 from .pipeline import Item, PipelinedExchange, Program, Tensors, Transfers
 
@@ -35,9 +47,7 @@ class ScheduledExecutor:
 
     def __init__(self) -> None:
         self._slots: tuple[int, ...] = ()
-        # What an expert last made of an input's last dimension, and in which dtype. The two ends
-        # of a route keep the same entry.
-        self._habits: dict[tuple[Any, ...], tuple[tuple[int, ...], torch.dtype] | None] = {}
+        self._guesses = Guesses()
         self._connected = False
 
     def prepare(self, placement: Placement, channel: Channel) -> Schedule:
@@ -49,7 +59,7 @@ class ScheduledExecutor:
         assert [*forward.compute_at] == [*reversed(backward.compute_at)], "autograd goes in reverse"
         return Schedule(forward, backward)
 
-    def run(self, exchange: Exchange) -> CombineResult:
+    def run(self, exchange: Exchange, chunks: Chunks, after: Tensor | None) -> CombineResult:
         me = exchange.channel.rank
         if not self._connected and exchange.device.type != "cpu":
             # NCCL needs every rank in a group's first call, and a batch may leave some out.
@@ -57,118 +67,141 @@ class ScheduledExecutor:
         self._connected = True
 
         program = exchange.watch.call.runtime_config.forward
-        expected: list[list[Any]] = [[] for _ in range(max(len(program.computes), 1))]
-        own = (at for at, chunk in enumerate(exchange.outgoing) if chunk.peer == me)
-        for entry in exchange.incoming:
-            expected[self._slot(entry.expert)].append(
-                (entry, next(own) if entry.peer == me else -1)
+        # By local expert: each chunk's place in `incoming`, and for this rank's own in `outgoing`.
+        expected: list[list[tuple[int, int]]] = [[] for _ in range(max(len(program.computes), 1))]
+        own = (at for at, chunk in enumerate(chunks.outgoing) if chunk.peer == me)
+        for place, spec in enumerate(chunks.incoming):
+            expected[self._slot(spec.expert)].append((place, next(own) if spec.peer == me else -1))
+        rows = [sum(chunks.incoming[place].rows for place, _ in entries) for entries in expected]
+        served = [spec for spec in chunks.incoming if spec.peer != me]
+        sent = [chunk.spec() for chunk in chunks.outgoing if chunk.peer != me]
+        transfers = self._transfers(exchange, served, sent)
+        if chunks.replies is not None:
+            coming = (
+                r for r, c in zip(chunks.replies, chunks.outgoing, strict=True) if c.peer != me
             )
-        rows = [sum(entry.rows for entry, _ in entries) for entries in expected]
-        transfers, routes = self._transfers(exchange)
-        pipeline = PipelinedExchange(
-            exchange, program, transfers, "reply", rows, guessed=exchange.replies is None
-        )
-        trip = _Trip(exchange, pipeline, rows)
+            for item, reply in zip(transfers.coming, coming, strict=True):
+                (item.spec,) = reply.specs
+        guessed = chunks.replies is None
+        pipeline = PipelinedExchange(exchange, program, transfers, "reply", rows, guessed=guessed)
+        trip = _Trip(exchange, pipeline, rows, after, guessed=guessed)
 
-        results: dict[int, Tensor] = {}
-        leaving = [t for chunk in exchange.outgoing if chunk.peer != me for t in chunk.tensors]
+        replies: dict[int, Reply] = {}  # By place in `incoming`.
+        leaving = [t for chunk in chunks.outgoing if chunk.peer != me for t in chunk.tensors]
         arrived = iter(trip.step(leaving))
         for task in program.computes:
-            entries = expected[task.local_expert]
-            chunks = [
-                exchange.outgoing[at]
-                if at >= 0
-                else TokenChunk(e.peer, e.expert, tuple(next(arrived) for _ in e.specs), e.rows)
-                for e, at in entries
-            ]
-            outputs = list(zip(entries, _serve(exchange, pipeline, chunks), strict=True))
-            results.update((at, y) for (_, at), y in outputs if at >= 0 and y is not None)
-            arrived = iter(trip.step([y for (_, at), y in outputs if at < 0]))
+            entries, batch = expected[task.local_expert], []
+            for place, at in entries:
+                spec = chunks.incoming[place]
+                tensors = itertools.islice(arrived, len(spec.specs))
+                batch.append(chunks.outgoing[at] if at >= 0 else spec.filled(tuple(tensors)))
+            places = (place for place, _ in entries)
+            replies.update(zip(places, _serve(chunks, pipeline, batch), strict=False))
+            returning = [replies.get(place) for place, at in entries if at < 0]
+            pipeline.has_more |= any(reply and reply.structure for reply in returning)
+            arrived = iter(trip.step([reply and reply.tensors[0] for reply in returning]))
 
-        if exchange.replies is None:
-            for (route, given), item in zip(
-                routes, transfers.returning + transfers.coming, strict=True
-            ):
-                self._learn(route, given, item.spec)
+        if guessed:
+            self._learn(exchange, served, transfers.returning, own=False)
+            self._learn(exchange, sent, transfers.coming, own=True)
+        came, anchor = [Reply((tensor,)) for tensor in arrived], trip.land()
+        answers = [(spec.peer, replies[place]) for place, spec in enumerate(chunks.incoming)]
+        if pipeline.has_more:
+            came, anchor = _send_the_rest(exchange, chunks, answers, came, anchor)
+        theirs, mine = iter(came), (reply for peer, reply in answers if peer == me)
         return CombineResult(
-            [
-                results[at] if p.peer == me else next(arrived)
-                for at, p in enumerate(exchange.outgoing)
-            ],
-            trip.land(),
+            [next(mine if c.peer == me else theirs) for c in chunks.outgoing], anchor
         )
 
     def _slot(self, expert: int | None) -> int:
         return 0 if expert is None else self._slots[expert]  # None is for all experts at once.
 
-    def _transfers(self, exchange: Exchange) -> tuple[Transfers, list[tuple[Any, Spec]]]:
-        """Also gives the route and the input of each item that returns, then of each that comes."""
-        me = exchange.channel.rank
-        transfers, routes = Transfers([], [], [], []), []
+    def _transfers(
+        self, exchange: Exchange, served: Sequence[ChunkSpec], sent: Sequence[ChunkSpec]
+    ) -> Transfers:
+        transfers = Transfers([], [], [], [])
+        for own, chunks, out, back in (
+            (False, served, transfers.arriving, transfers.returning),
+            (True, sent, transfers.leaving, transfers.coming),
+        ):
+            for chunk in chunks:
+                slot, peer, rows = self._slot(chunk.expert), chunk.peer, chunk.rows
+                # Rows are counted with the hidden states, which have them in backward too.
+                given = chunk.specs.index(widest(chunk))
+                out += [
+                    Item(slot, peer, rows * (at == given), s) for at, s in enumerate(chunk.specs)
+                ]
+                (guess,) = self._guesses.guess(exchange, chunk, own=own).specs
+                back.append(Item(slot, peer, rows, guess))
+        return transfers
 
-        def add(out: list[Item], back: list[Item], chunk: Any, specs: Sequence[Spec]) -> None:
-            slot, peer, rows = self._slot(chunk.expert), chunk.peer, chunk.rows
-            # A chunk's rows are counted with its largest tensor, which has them in backward too.
-            widest = max(range(len(specs)), key=lambda at: specs[at].shape[-1:])
-            out += [Item(slot, peer, rows * (at == widest), spec) for at, spec in enumerate(specs)]
-            given = specs[widest]
-            route = back is transfers.coming, peer, chunk.expert, given.shape[-1:], given.dtype
-            routes.append((route, given))
-            back.append(Item(slot, peer, rows, self._guess(route, given)))
-
-        for entry in exchange.incoming:
-            if entry.peer != me:
-                add(transfers.arriving, transfers.returning, entry, entry.specs)
-        for at, chunk in enumerate(exchange.outgoing):
-            if chunk.peer != me:
-                add(transfers.leaving, transfers.coming, chunk, [Spec.of(t) for t in chunk.tensors])
-                if exchange.replies is not None:
-                    transfers.coming[-1].spec = exchange.replies[at]
-        return transfers, routes
-
-    def _guess(self, route: tuple[Any, ...], given: Spec) -> Spec | None:
-        habit = self._habits.get(route, (given.shape[-1:], given.dtype))
-        return None if habit is None else Spec(given.shape[:-1] + habit[0], habit[1], False)
-
-    def _learn(self, route: tuple[Any, ...], given: Spec, reply: Spec | None) -> None:
-        lead = given.shape[:-1]
-        if reply is not None and reply.shape[: len(lead)] == lead:
-            self._habits[route] = reply.shape[len(lead) :], reply.dtype
-        else:
-            self._habits[route] = None
+    def _learn(
+        self, exchange: Exchange, chunks: Sequence[ChunkSpec], items: Sequence[Item], *, own: bool
+    ) -> None:
+        for chunk, item in zip(chunks, items, strict=True):
+            assert item.spec is not None
+            self._guesses.learn(exchange, chunk, ReplySpec((item.spec,)), own=own)
 
 
-def _serve(exchange: Exchange, pipeline: PipelinedExchange, chunks: list[TokenChunk]) -> Tensors:
-    if exchange.replies is not None:
-        return exchange.serve(chunks)
+def _serve(chunks: Chunks, pipeline: PipelinedExchange, batch: list[TokenChunk]) -> list[Reply]:
+    if chunks.replies is not None:
+        return chunks.serve(batch)
     # The other ranks are waiting for this one's transfers, so an error must wait for the end.
     if pipeline.error is None:
         try:
-            return exchange.serve(chunks)
+            return chunks.serve(batch)
         except Exception as error:
             pipeline.error = error
-    return [None] * len(chunks)
+    return []
+
+
+def _send_the_rest(
+    exchange: Exchange,
+    chunks: Chunks,
+    answers: Sequence[tuple[int, Reply]],
+    came: Sequence[Reply],
+    after: Tensor | None,
+) -> tuple[list[Reply], Tensor | None]:
+    """Only a reply's first tensor is scheduled. Any others follow in one all-to-all."""
+    me = exchange.channel.rank
+    exchange = replace(exchange, watch=Unwatched())
+    rest = [(peer, r._replace(tensors=r.tensors[1:])) for peer, r in answers if peer != me]
+    sends = [(peer, reply.spec(exchange.backward)) for peer, reply in rest]
+    owners = [chunk.peer for chunk in chunks.outgoing if chunk.peer != me]
+    specs = announce(exchange, sends, owners)
+    receives = list(zip(owners, specs, strict=True))
+    route = combine_route(exchange, traffic_of(exchange, chunks), sends, receives)
+    arrived, anchor = route.transfer([t for _, reply in rest for t in reply.tensors], after)
+    pairs = zip(came, as_replies(arrived, specs), strict=True)
+    return [Reply(first.tensors + more.tensors, more.structure) for first, more in pairs], anchor
 
 
 class _Trip:
     """An exchange's forward pipeline, and then any backward ones over the same transfers."""
 
-    def __init__(self, exchange: Exchange, pipeline: PipelinedExchange, rows: list[int]) -> None:
+    def __init__(
+        self,
+        exchange: Exchange,
+        pipeline: PipelinedExchange,
+        rows: list[int],
+        after: Tensor | None,
+        *,
+        guessed: bool,
+    ) -> None:
         self.pipeline: PipelinedExchange | None = pipeline
-        self._exchange = exchange.without_rows()
+        self.exchange = exchange
         self._schedule: Schedule = exchange.watch.call.runtime_config
         self._rows = rows
         self._transfers = pipeline.transfers
-        self._anchor: Tensor | None = None
-        if exchange.backward:
-            self._anchor = torch.empty(0, device=exchange.device, requires_grad=True)
+        self._guessed = guessed
+        self._anchor = exchange.first_anchor(after) if exchange.backward else after
 
     def step(self, tensors: Tensors) -> list[Tensor]:
         assert self.pipeline is not None
-        if self._exchange.replies is not None:
+        if not self._guessed:
             for item, tensor in zip(self.pipeline.awaited, tensors, strict=True):
                 item.spec = None if tensor is None else Spec.of(tensor)
-        if self._anchor is None:
+        if not self.exchange.backward:
             return _tensors_of(self.pipeline.advance(tensors))
         self._anchor, *arrived = _Step.apply(self, self._anchor, *tensors)
         return arrived
@@ -180,13 +213,13 @@ class _Trip:
         return anchor
 
     def step_back(self, grads: Tensors, *, first: bool) -> list[Tensor | None]:
-        watch = self._exchange.watch
+        watch = self.exchange.watch
         try:
             if first:
                 self.pipeline = self._turn_back(grads)
             elif self.pipeline is None:
                 raise refusal(
-                    self._exchange.label,
+                    self.exchange.label,
                     "a value inside an expert reaches the loss, but the block's result does not",
                     'Use executor="collective"',
                 )
@@ -201,8 +234,9 @@ class _Trip:
         return arrived
 
     def _turn_back(self, grads: Tensors) -> PipelinedExchange:
-        exchange, forward = self._exchange, self._transfers
-        exchange.before_backward()
+        exchange, forward = self.exchange, self._transfers
+        for callback in exchange.before_backward:
+            callback()
         exchange.watch.begin_backward(exchange.device, exchange.serial)
         exchange.watch.enter(WAIT)
 
@@ -255,14 +289,17 @@ class _Step(torch.autograd.Function):
         ctx.mark_non_differentiable(
             *_tensors_of([item for item in items if item.spec and not item.spec.requires_grad])
         )
-        if (
-            ctx.last
-        ):  # So that checkpointing repeats the whole exchange, and before backward starts.
-            ctx.save_for_backward(anchor.new_empty(0))
-        return anchor.new_empty(0), *_tensors_of(items)
+        # Only the last saves its anchor, so checkpointing repeats the whole exchange at the start.
+        return new_anchor(ctx, anchor) if ctx.last else anchor.new_empty(0), *_tensors_of(items)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, _anchor: Tensor | None, *grads: Tensor | None) -> Any:
-        _ = ctx.saved_tensors
-        return None, None, *ctx.trip.step_back(grads, first=ctx.last)
+        trip: _Trip = ctx.trip
+        sources = *ctx.saved_tensors, *grads
+        with torch.no_grad():
+            results = trip.step_back(grads, first=ctx.last)
+        return (
+            None,
+            None,
+            *first_order(trip.exchange.channel, trip.exchange.label, results, sources),
+        )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..._ranks.channel import Header
-from ..exchange import ALIGNMENT, Exchange, Spec
+from ..exchange import Exchange, Spec
+from ..packing import lay_out, row_bytes
 
 _TAG = 0xE9  # One for all: messages pair up by order, as they must under NCCL.
 
@@ -27,18 +27,19 @@ class Batch:
 
     def receive(self, peer: int, specs: Sequence[Spec]) -> list[Tensor]:
         """The tensors that `await_arrivals` will fill."""
-        buffer, views = self._lay_out(specs)
+        buffer, views = lay_out(specs, self._exchange.device)
+        if len(specs) == 1:  # It is sent as it is, without padding.
+            buffer = buffer[: specs[0].nbytes]
         if len(buffer):
             self._receives.append((peer, buffer))
         # `data` gives each its own version counter, so changing one does not trip the others.
         return [view.data for view in views]
 
     def send(self, peer: int, tensors: Sequence[Tensor]) -> None:
-        if len(tensors) == 1 and tensors[0].is_contiguous() and not tensors[0].is_conj():
-            only = tensors[0].detach()
-            buffer = only.as_strided((only.numel(),), (1,)).view(torch.uint8)
+        if len(tensors) == 1:
+            buffer = row_bytes(tensors[0].detach()[None])[0]
         else:
-            buffer, views = self._lay_out([Spec.of(tensor) for tensor in tensors])
+            buffer, views = lay_out([*map(Spec.of, tensors)], self._exchange.device)
             for view, tensor in zip(views, tensors, strict=True):
                 view.copy_(tensor)
         if len(buffer):
@@ -73,15 +74,3 @@ class Batch:
         while works:
             with self._exchange.channel.waiting(self._header):
                 works.pop().wait()
-
-    def _lay_out(self, specs: Sequence[Spec]) -> tuple[Tensor, list[Tensor]]:
-        spans, end = [], 0
-        for spec in specs:
-            start = end + -end % ALIGNMENT
-            end = start + spec.nbytes
-            spans.append((start, end))
-        buffer = torch.empty(end, dtype=torch.uint8, device=self._exchange.device)
-        return buffer, [
-            buffer[start:end].view(spec.dtype).view(spec.shape)
-            for (start, end), spec in zip(spans, specs, strict=True)
-        ]

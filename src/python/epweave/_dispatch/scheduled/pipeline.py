@@ -91,6 +91,8 @@ class PipelinedExchange:
         """`rows` is by local expert. With `guessed`, the specs for the return may be wrong."""
         self.transfers = transfers
         self.error: Exception | None = None  # An expert's, to be shared when notes are compared.
+        # Whether a reply here is more than the one tensor that travels; once landed, one anywhere.
+        self.has_more = False
         self.landed = False
         self._exchange = exchange
         self._program = program
@@ -219,7 +221,9 @@ class PipelinedExchange:
             notes[item.peer].append(true)
             if _correct(item, true):
                 sends.append(item)
-        theirs = [iter(part or ()) for part in channel.sync_header(self._header, notes).private]
+        headers = channel.sync_header(self._header._replace(body=self.has_more or None), notes)
+        self.has_more = any(header and header.body for header in headers.headers)
+        theirs = [iter(part or ()) for part in headers.private]
         for item in self.transfers.coming:
             if _correct(item, next(theirs[item.peer])):
                 receives.append(item)

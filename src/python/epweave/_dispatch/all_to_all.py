@@ -1,0 +1,146 @@
+"""Dispatch and combine for rows in one buffer: one all-to-all each, whatever the group's size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._ranks.channel import Header
+from .backward import OPPOSITE, first_order, going_back, new_anchor
+from .exchange import Exchange, Spec
+from .packing import pack_rows, unpack_rows
+from .watch import COMBINE, DISPATCH
+
+
+class Splits(NamedTuple):
+    """By rank."""
+
+    rows: list[int]
+    tokens: list[int]  # What the experts compute: a row counts once for each of its experts there.
+
+
+@dataclass(frozen=True)
+class DispatchMetadata:
+    """What `combine` needs to undo a `dispatch`."""
+
+    exchange: Exchange
+    sent: Splits
+    received: Splits
+    anchor: Tensor | None = None
+
+
+def dispatch(
+    exchange: Exchange,
+    columns: Sequence[Tensor],
+    specs: Sequence[Spec],
+    sent: Splits,
+    received: Splits,
+    after: Tensor | None = None,
+) -> tuple[list[Tensor], DispatchMetadata]:
+    """Sends each rank its run of rows of every column. `specs` describe a row, on all ranks."""
+    arrived, anchor = _transfer(_Route(exchange, DISPATCH, specs, sent, received), columns, after)
+    return arrived, DispatchMetadata(exchange, sent, received, anchor)
+
+
+def combine(rows: Tensor, metadata: DispatchMetadata) -> tuple[Tensor, Tensor | None]:
+    """Returns a result for each row that arrived to its sender. Also gives the backward anchor."""
+    exchange = metadata.exchange
+    spec = Spec(tuple(rows.shape[1:]), rows.dtype, rows.is_floating_point() or rows.is_complex())
+    route = _Route(exchange, COMBINE, [spec], metadata.received, metadata.sent)
+    (returned,), anchor = _transfer(route, [rows], metadata.anchor)
+    return returned, anchor
+
+
+class _Route(NamedTuple):
+    exchange: Exchange
+    stage: str
+    specs: Sequence[Spec]
+    out: Splits
+    back: Splits
+
+
+def _transfer(
+    route: _Route, columns: Sequence[Tensor], after: Tensor | None
+) -> tuple[list[Tensor], Tensor | None]:
+    exchange = route.exchange
+    if exchange.channel.size == 1:  # Only the anchor is needed.
+        route, kept, columns = route._replace(specs=()), list(columns), ()
+    else:
+        kept = []
+    if not exchange.backward:
+        return kept + _move(route, exchange.header(route.stage), columns), after
+    anchor, *arrived = _AllToAll.apply(route, exchange.first_anchor(after), *columns)
+    return kept + arrived, anchor
+
+
+def _move(route: _Route, header: Header, columns: Sequence[Tensor]) -> list[Tensor]:
+    exchange, stage, specs, out, back = route
+    channel = exchange.channel
+    if exchange.watch.call.observer is not None:
+        rows, tokens = (sum(each) - each[channel.rank] for each in out)
+        exchange.watch.enter(stage, rows=tokens, size=rows * sum(spec.nbytes for spec in specs))
+    if not columns:
+        return []
+    # Outside inference mode, so that what arrives has the version counter that guards read.
+    with torch.inference_mode(False), torch.no_grad():
+        outbox = pack_rows(columns)
+        inbox = torch.empty(
+            (sum(back.rows), outbox.shape[1]), dtype=torch.uint8, device=exchange.device
+        )
+        with channel.waiting(header):
+            dist.all_to_all_single(inbox, outbox, back.rows, out.rows, group=channel.group)
+        return unpack_rows(inbox, specs)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: _Route, after: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
+        ctx.route = route
+        arrived = _move(route, route.exchange.header(route.stage), columns)
+        pairs = zip(arrived, route.specs, strict=True)
+        ctx.mark_non_differentiable(*(column for column, spec in pairs if not spec.requires_grad))
+        return new_anchor(ctx, after), *arrived
+
+    @staticmethod
+    def backward(ctx: Any, _anchor: Tensor | None, *grads: Tensor | None) -> tuple[Any, ...]:
+        (anchor,) = ctx.saved_tensors
+        route: _Route = ctx.route
+        exchange = route.exchange
+        with going_back(exchange, route.stage, sum(route.out.tokens)):
+            results = _move_back(route, grads)
+        return None, None, *first_order(exchange.channel, exchange.label, results, (anchor, *grads))
+
+
+def _move_back(route: _Route, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A gradient that is None travels as -0.0, which adds nothing and needs no header.
+
+    Only a rank whose own is None looks at what came, since that synchronises with the host.
+    """
+    exchange, stage, specs, out, back = route
+    live = [at for at, spec in enumerate(specs) if spec.requires_grad]
+    columns = [
+        _absent(sum(back.rows), spec, exchange.device) if grad is None else grad
+        for grad, spec in zip(grads, specs, strict=True)
+        if spec.requires_grad
+    ]
+    reverse = _Route(exchange, OPPOSITE[stage], [specs[at] for at in live], back, out)
+    arrived = _move(reverse, exchange.header(f"backward of {stage}"), columns)
+    results: list[Tensor | None] = [None] * len(specs)
+    for at, column in zip(live, arrived, strict=True):
+        if grads[at] is not None or not _is_absent(column, specs[at]):
+            results[at] = column
+    return results
+
+
+def _absent(rows: int, spec: Spec, device: torch.device) -> Tensor:
+    return torch.full((rows, *spec.shape), -0.0, dtype=spec.dtype, device=device)
+
+
+def _is_absent(column: Tensor, spec: Spec) -> bool:
+    absent = _absent(len(column), spec, column.device)
+    return not len(column) or torch.equal(pack_rows([column]), pack_rows([absent]))

@@ -1,0 +1,166 @@
+"""How headers travel: as one small integer tensor, with a frame of fixed width for each peer.
+
+A frame has a few numbers, the counts for that peer, and room for a payload. Whatever is no number
+is pickled the first time and has a number from then on. What does not fit follows in a second
+collective. All ranks see the same numbers, so they keep the same table and choose the same width.
+"""
+
+from __future__ import annotations
+
+import collections
+import pickle
+import struct
+from array import array
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+NO_PAYLOADS = -1  # As `Header.wanted_room`: takes the room for payloads away.
+
+_LEAST_ROOM = 128
+_MOST_ROOM = 1 << 14  # For counts and pickles.
+_MOST_KINDS = 4096
+_UNKNOWN = -1
+
+
+class Header(NamedTuple):
+    """Where a rank is. Every rank of the group sees it."""
+
+    stage: str
+    block: int = -1  # The expert set's number in `Channel.sets`.
+    serial: int = 0  # Which exchange, so that backward passes cannot be crossed.
+    backward: bool = False  # Whether this rank needs a backward pass to follow.
+    body: Any = None  # Pickled each time.
+    offer: Hashable = None  # Pickled once.
+    payload: bytes | bytearray = b""
+    wanted_room: int = 0  # For the payloads of later headers, in bytes.
+
+    @property
+    def place(self) -> tuple[str, int, int]:
+        return self.stage, self.block, self.serial
+
+
+class Frames(NamedTuple):
+    """What arrived, by rank."""
+
+    headers: list[Header]
+    counts: list[Sequence[int]]
+    private: list[Any]
+    trails: set[int]
+
+
+class _Numbers(NamedTuple):
+    kind: int  # The stage, `backward` and the offer, as a place in the table.
+    block: int
+    serial: int
+    trail: int
+    wanted_room: int
+    longest: int  # The most that the sender has for any peer, without the payload.
+    payload: int  # Lengths in bytes, from here on.
+    counts: int
+    pickled: int
+
+
+_NUMBERS = struct.Struct(f"{len(_Numbers._fields)}q")
+
+
+class FrameLink:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.payload_room = 0
+        self._group = group
+        self._size = group.size()
+        self._kinds: list[Any] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._recent = collections.deque([_LEAST_ROOM], maxlen=8)
+
+    def swap(
+        self,
+        header: Header,
+        trail: int,
+        counts: Sequence[Sequence[int]] | None,
+        private: Sequence[Any] | None,
+    ) -> Frames:
+        """`counts[r]` and `private[r]` go to rank r alone. Collective."""
+        kind = header.stage, header.backward, header.offer
+        number = self._numbers.get(kind, _UNKNOWN)
+        nothing = [b""] * self._size
+        numbers = [array("q", line).tobytes() for line in counts] if counts else nothing
+        pickles = nothing
+        if number == _UNKNOWN or header.body is not None or private is not None:
+            common = pickle.dumps((kind if number == _UNKNOWN else None, header.body))
+            pickles = [pickle.dumps((common, part)) for part in private or [None] * self._size]
+        longest = max(len(a) + len(b) for a, b in zip(numbers, pickles, strict=True))
+        shared = number, header.block, header.serial, trail, header.wanted_room, longest
+        heads = [
+            _NUMBERS.pack(*shared, len(header.payload), len(a), len(b))
+            for a, b in zip(numbers, pickles, strict=True)
+        ]
+        contents = [header.payload + a + b for a, b in zip(numbers, pickles, strict=True)]
+        return self._read(*self._send(heads, contents))
+
+    def _send(
+        self, heads: Sequence[bytes], contents: Sequence[bytes | bytearray]
+    ) -> tuple[list[_Numbers], list[bytearray]]:
+        room = max(self._recent) + self.payload_room
+        room += -room % 8
+        width = _NUMBERS.size + room
+        sent = bytearray().join(
+            head + content[:room].ljust(room) for head, content in zip(heads, contents, strict=True)
+        )
+        received = self._all_to_all(sent)
+        starts = range(0, len(received), width)
+        theirs = [_Numbers(*_NUMBERS.unpack_from(received, start)) for start in starts]
+        if all(each.longest + each.payload <= room for each in theirs):
+            return theirs, [received[start + _NUMBERS.size : start + width] for start in starts]
+
+        width = max(each.longest + each.payload for each in theirs)
+        width += -width % 8
+        sent = bytearray().join(content.ljust(width) for content in contents)
+        received = self._all_to_all(sent)
+        return theirs, [received[start : start + width] for start in range(0, len(sent), width)]
+
+    def _all_to_all(self, sent: bytearray) -> bytearray:
+        received = bytearray(len(sent))
+        with torch.inference_mode(False):
+            dist.all_to_all_single(
+                torch.frombuffer(received, dtype=torch.int64),
+                torch.frombuffer(sent, dtype=torch.int64),
+                group=self._group,
+            )
+        return received
+
+    def _read(self, theirs: Sequence[_Numbers], contents: Sequence[bytearray]) -> Frames:
+        frames = Frames([], [], [], {each.trail for each in theirs})
+        loaded: dict[bytes, tuple[Any, Any]] = {}  # Most ranks say the same.
+        for each, content in zip(theirs, contents, strict=True):
+            end = each.payload + each.counts
+            kind = body = private = None
+            if each.pickled:
+                common, private = pickle.loads(content[end : end + each.pickled])
+                kind, body = loaded.get(common) or loaded.setdefault(common, pickle.loads(common))
+            if each.kind != _UNKNOWN:
+                kind = self._kinds[each.kind]
+            elif kind not in self._numbers:
+                self._numbers[kind] = len(self._kinds)
+                self._kinds.append(kind)
+            assert kind is not None
+            stage, backward, offer = kind
+            payload = content[: each.payload]
+            frames.headers.append(
+                Header(stage, each.block, each.serial, backward, body, offer, payload)
+            )
+            frames.counts.append(array("q", content[each.payload : end]))
+            frames.private.append(private)
+        self._adapt(theirs)
+        return frames
+
+    def _adapt(self, theirs: Sequence[_Numbers]) -> None:
+        longest = max(each.longest for each in theirs)
+        self._recent.append(longest if _LEAST_ROOM < longest <= _MOST_ROOM else _LEAST_ROOM)
+        wanted = [each.wanted_room for each in theirs]
+        self.payload_room = 0 if NO_PAYLOADS in wanted else max(wanted) or self.payload_room
+        if len(self._kinds) > _MOST_KINDS:
+            self._kinds.clear()
+            self._numbers.clear()
