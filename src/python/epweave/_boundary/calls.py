@@ -12,7 +12,7 @@ from .._compat.torch import version_of
 from .._dispatch.anchors import anchored
 from .._errors import refusal
 from .._experts.expert_set import ExpertSet
-from .._experts.listed_set import ListedSet, versioned
+from .._experts.listed_set import ExpertCall, ListedSet, versioned
 from .aliasing import shared_between
 
 Value = TypeVar("Value")
@@ -70,7 +70,7 @@ class Calls:
                 "an expert's input is changed in place later in the loop, before the expert runs",
                 "Pass the expert a copy, or make that change out of place",
             )
-        sharded = [(call.number, (call.x,), {}) for call in calls if call.number is not None]
+        sharded: list[ExpertCall] = [(c.number, (c.x,), {}) for c in calls if c.number is not None]
         results = iter(experts.run(sharded).results)
         return iter([(c.expert(c.x) if c.number is None else next(results), c.keep) for c in calls])
 

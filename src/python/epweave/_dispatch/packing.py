@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,9 +50,10 @@ def pack_rows(columns: Sequence[Tensor]) -> Tensor:
 
 def unpack_rows(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
     """Undoes `pack_rows`. Each tensor has memory of its own, and so a version of its own."""
-    parts = [buffer]
+    parts: Sequence[Tensor] = [buffer]
     if len(specs) > 1:
-        parts = list(torch.split_with_sizes_copy(buffer, [spec.nbytes for spec in specs], 1))
+        split: Any = torch.split_with_sizes_copy  # Torch's stubs know only its `out` form.
+        parts = split(buffer, [spec.nbytes for spec in specs], 1)
     return [
         part.view(-1).view(spec.dtype).view(len(buffer), *spec.shape).data
         for part, spec in zip(parts, specs, strict=True)

@@ -63,7 +63,8 @@ def read(
     row = struct.Struct(f"={top_k}q{width - 8 * top_k}x")
     indices = [[n for token in row.iter_unpack(payload) for n in token] for payload in payloads]
     counts = [[len(index) // top_k, *[0] * len(placement.held[rank])] for index in indices]
-    positions, experts, renumbered, offsets = [], [], [], []
+    positions: list[int] = []
+    experts, renumbered, offsets = [], [], []
     position, last = 0, signature.experts - 1
     for index, line in zip(indices, counts, strict=True):
         for number in index:

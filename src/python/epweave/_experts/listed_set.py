@@ -144,7 +144,8 @@ class ListedSet(ExpertSet):
     def _call(self, number: int, tensors: Sequence[Tensor], structure: bytes) -> Reply:
         tensors = [versioned(tensor) for tensor in tensors]
         versions = [*map(version_of, tensors)]
-        args, kwargs = given = put_together(tensors, structure) if structure else (tensors, {})
+        given: Any = put_together(tensors, structure) if structure else (tensors, {})
+        args, kwargs = given
         before = structure and taken_apart(given)[1]
         if args and isinstance(args[0], Errand):
             expert: Any = args[0]

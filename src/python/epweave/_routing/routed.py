@@ -48,7 +48,7 @@ class LocalChoices(NamedTuple):
     positions: Tensor | None  # In the flattened index. None if every row is one such choice.
     row_map: RowMap | None
     experts: Tensor  # The local number that each counts for.
-    index: Tensor  # The same, but for numbers that name no expert, which stay outside the slice.
+    renumbered: Tensor  # The same, but for numbers that name no expert, which stay outside.
 
 
 @dataclass(frozen=True)
@@ -249,9 +249,9 @@ class Routed(CallSignature):
                 value = self._as_choices(value, filler=0)
             call[argument.key] = argument.shaped(value)
         # The last expert is the cheapest filler: identities come last.
-        index = self._as_choices(own.index.to(self.index.dtype), filler=held - 1)
+        index = self._as_choices(own.renumbered.to(self.index.dtype), filler=held - 1)
         call[self.index.key] = self.index.shaped(index)
-        result = run(call).reshape(len(own.index), *self.output.tail)
+        result = run(call).reshape(len(own.renumbered), *self.output.tail)
         return result if own.row_map is None else own.row_map.reduce(result)
 
     def origins(
