@@ -1,4 +1,4 @@
-"""The mixture-of-experts folders of the two transformers releases that the tests pin."""
+"""The mixture-of-experts folders of the transformers releases that the tests pin."""
 
 _FOLDERS = {
     "5.17": """
@@ -20,3 +20,9 @@ _FOLDERS = {
 }
 FOLDERS = {release: names.split() for release, names in _FOLDERS.items()}
 MODELS = [(release, folder) for release, folders in FOLDERS.items() for folder in folders]
+
+# What 5.27 has besides those of 5.17.
+NEWEST = """
+    bailing_hybrid beam dots3_note ergo flint hy_v4_vl inkling2 inkling2_loop kolibri1 kolibri1_1
+    lara_mini minicpm5_moe mistral_large4 muse_spark qwen4_moe unlimited_ocr
+""".split()  # noqa: SIM905

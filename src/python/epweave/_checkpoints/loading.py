@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.overrides import TorchFunctionMode
 
-from .._compat.transformers import is_model_class
+from .._compat.transformers import is_model, is_model_class
+from .._compat.versions import check_versions
 from .._errors import refusal
+from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel
+from .._ranks.layout import Layout
 from .._ranks.replicas import copy_from_first_rank
 from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
 from .._setup.plan import PlanSource
-from . import pretrained
+from . import hub, pretrained
+from .building import Blueprint
+from .empty_model import EmptyModel, parameters_on_meta
+from .notices import listed
 from .reading import Reader
+from .state import WholeState
 from .tensor_files import TensorFiles
+
+_WHERE = "from_pretrained"
 
 
 def from_pretrained(
@@ -44,71 +51,75 @@ def from_pretrained(
     """Loads a safetensors checkpoint as a parallel model, in evaluation mode.
 
     Every rank calls this, and reads the dense weights and its own experts. `cls` is a transformers
-    class, for which `options` change the config, or anything that `cls(**options)` builds a module
-    from. The arguments from `ep_size` to `timeout` are those of `parallelize`.
+    class, for which `options` are the Hub's options, `dequantize` and settings of the config, or
+    anything that `cls(**options)` builds a module from. The arguments from `ep_size` to `timeout`
+    are those of `parallelize`.
     """
+    check_versions(with_transformers=is_model_class(cls))
     layout, read_plan = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
-    dtype = None if dtype in (None, "auto") else pretrained.as_dtype(dtype)
     target = torch.get_default_device() if device is None else torch.device(device)
-    with layout.failing_together("from_pretrained"):
-        is_transformers = is_model_class(cls)
-        path = pretrained.local_folder(folder) if is_transformers else Path(folder)
-        files = TensorFiles(path)
-        with _parameters_on_meta():
-            if is_transformers:
-                model = pretrained.build(cls, path, dtype, files.dtype, options)
-            else:
-                model = _build(cls, dtype, options)
+    build = _build_with_transformers if is_model_class(cls) else _build_plain
+    model, files = build(cls, folder, dtype, options, layout)
+
     with rewritten_in_memory(model, layout):
-        with layout.failing_together("from_pretrained"):
-            reader = Reader(model, files, str(path), target, is_stage=layout.pipelined)
-            reader.read_tables()
+        with layout.failing_together(_WHERE):
+            empty = EmptyModel(model, files, os.fspath(folder), target)
+            new = empty.before_sharding()
+        empty.reader.check_unused(layout)
+        copy_from_first_rank(type(model).__name__, [tensor.data for tensor in new], layout.data)
         apply(model, layout, read_plan or place_evenly, executor)
-    with layout.failing_together("from_pretrained"):
-        new = reader.read_rest(ParallelModel.of(model).local_shards(), progress)
-    copy_from_first_rank(type(model).__name__, [tensor.data for tensor in new], layout.data)
+    with layout.failing_together(_WHERE):
+        empty.after_sharding(progress=progress)
     return model
 
 
-def _build(cls: Callable[..., Any], dtype: torch.dtype | None, options: dict[str, Any]) -> Any:
-    model = cls(**options)
-    if not isinstance(model, nn.Module):
-        raise refusal(
-            "from_pretrained",
-            f"its first argument gave a {type(model).__name__}, not a module",
-            "Pass the model's class, or a function that builds the model",
-        )
-    if dtype is not None:
+def load_into(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Fills a parallel model's own tensors from what `save_pretrained` wrote. Collective."""
+    model = unwrapped(model)
+    whole = WholeState(model)
+    state = {key: value for key, value in whole.local.items() if isinstance(value, Tensor)}
+    with whole.layout.failing_together("load_into"):
+        reader = Reader(model, TensorFiles(Path(folder)), os.fspath(folder), whole.shapes())
+        stored = {id(state[key]) for key in state if key in reader.stored}
+        skipped = pretrained.keys_not_saved(model, state) if is_model(model) else ()
+        if keys := [k for k, t in state.items() if id(t) not in stored and k not in skipped]:
+            raise reader.misfit(f"it lacks {listed(keys)}")
+    reader.check_unused(whole.layout)
+    with whole.layout.failing_together("load_into"):
+        reader.read(state, ParallelModel.of(model).local_shards(), progress=False)
+
+
+def _build_with_transformers(
+    cls: Any, name: str | os.PathLike[str], dtype: Any, options: dict[str, Any], layout: Layout
+) -> tuple[nn.Module, TensorFiles]:
+    older_name = options.pop("torch_dtype", None)
+    dtype = _chosen(dtype or older_name)
+    blueprint = Blueprint.read(cls, hub.locate(name, options, layout), options)
+    with layout.failing_together(_WHERE):
+        files = blueprint.open_tensors(dtype)
+        with parameters_on_meta():
+            return blueprint.build(), files
+
+
+def _build_plain(
+    cls: Any, folder: str | os.PathLike[str], dtype: Any, options: dict[str, Any], layout: Layout
+) -> tuple[nn.Module, TensorFiles]:
+    dtype = _chosen(dtype)
+    with layout.failing_together(_WHERE):
+        files = TensorFiles(Path(folder))
+        with parameters_on_meta():
+            model = cls(**options)
+        if not isinstance(model, nn.Module):
+            raise refusal(
+                _WHERE,
+                f"its first argument gave a {type(model).__name__}, not a module",
+                "Pass the model's class, or a function that builds the model",
+            )
         for parameter in model.parameters():
-            if parameter.is_floating_point():
+            if dtype is not None and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
-    return model.eval()
+        return model.eval(), files
 
 
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Buffers and plain tensors stay real: checkpoints lack many, such as rotary frequencies."""
-
-    def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> Any:
-        if parameter is None or parameter.is_meta:
-            return None
-        # Remembered on the original, so that registering it twice still ties the two.
-        state = vars(parameter)
-        if "_ep_on_meta" not in state:
-            empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-            vars(empty).update(state)
-            state["_ep_on_meta"] = empty
-        return state["_ep_on_meta"]
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _DataToMeta():
-        yield
-
-
-class _DataToMeta(TorchFunctionMode):
-    """Lets `parameter.data = values` initialise a parameter that has been put on meta."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_setter = getattr(func, "__name__", "") == "__set__"
-        if is_setter and func.__self__ is Tensor.data and args[0].is_meta:
-            args = args[0], args[1].to("meta")
-        return func(*args, **(kwargs or {}))
+def _chosen(dtype: Any) -> torch.dtype | None:
+    return None if dtype in (None, "auto") else pretrained.as_dtype(dtype)

@@ -3,73 +3,16 @@
 from __future__ import annotations
 
 import copy
-import importlib
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from .._compat import transformers as private
 from .._errors import refusal
-from .remote_code import SOURCE_FOLDER, save_code
-
-_BUILD_OPTIONS = ("attn_implementation", "experts_implementation")
-
-
-def local_folder(name: str | os.PathLike[str]) -> Path:
-    """Fetches a name on the Hugging Face Hub, as transformers would."""
-    if (
-        not isinstance(name, str)
-        or os.path.exists(name)
-        or not re.fullmatch(r"\w[^/]*/[^/]+", name)
-    ):
-        return Path(name)
-    hub = importlib.import_module("huggingface_hub")
-    return Path(
-        hub.snapshot_download(name, allow_patterns=["*.json", "*.py", "model*.safetensors"])
-    )
-
-
-def build(
-    cls: Any, folder: Path, dtype: Any, stored_dtype: torch.dtype | None, options: dict[str, Any]
-) -> nn.Module:
-    transformers = importlib.import_module("transformers")
-    is_auto = not issubclass(cls, nn.Module)
-    trust = {"trust_remote_code": options.pop("trust_remote_code", None)}
-    trust = trust if is_auto else {}
-    chosen = {name: options.pop(name) for name in _BUILD_OPTIONS if name in options}
-    if "config" in options:
-        config = copy.deepcopy(options.pop("config"))
-    else:
-        reader = transformers.AutoConfig if is_auto else cls.config_class
-        config, options = reader.from_pretrained(
-            str(folder), return_unused_kwargs=True, **trust, **options
-        )
-    if unknown := [name for name in options if not private.is_own_option(name)]:
-        raise refusal(
-            "from_pretrained",
-            f"`{unknown[0]}` is neither one of its options nor a setting of the config",
-            "Leave it out; `device` and `dtype` say where and how weights are kept",
-        )
-    if getattr(config, "quantization_config", None):
-        raise refusal(
-            str(folder),
-            "the checkpoint is quantised, and quantised experts cannot be sliced while loading",
-            "Load an unquantised checkpoint",
-        )
-    config.name_or_path = str(folder)
-    config.dtype = dtype = as_dtype(dtype or config.dtype or stored_dtype or torch.float32)
-    model = private.from_config(cls, config, dtype=dtype, **trust, **chosen)
-    vars(model)[SOURCE_FOLDER] = folder.absolute()
-    _keep_in_fp32(model, dtype)
-    if model.can_generate() and (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder))
-    built: nn.Module = model.eval()
-    return built
+from .remote_code import save_code
 
 
 def as_dtype(dtype: Any) -> torch.dtype:
@@ -79,7 +22,7 @@ def as_dtype(dtype: Any) -> torch.dtype:
     return found
 
 
-def _keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
+def keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
     if dtype not in (torch.float16, torch.bfloat16):
         return
     names = private.kept_in_fp32(model, only_strictly=dtype == torch.bfloat16)
@@ -92,11 +35,6 @@ def _keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
 
 def may_be_missing(model: Any, key: str) -> bool:
     return _matches(private.may_be_missing(model), key)
-
-
-def may_be_unused(model: Any, key: str) -> bool:
-    old = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
-    return _matches([*old, *private.may_be_unused(model)], key)
 
 
 def keys_not_saved(model: Any, state: dict[str, Any]) -> set[str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import importlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ class Recipe:
     sources: dict[str, str | None] = field(default_factory=dict)  # With the pattern that each fits.
     converter: Any = None  # None if the one source is only renamed.
     config: Any = None
+    rename: Callable[[str], str] = str  # Applied to the keys that it makes.
 
     def run(self, read: Callable[[str], Tensor], shapes: Shapes) -> dict[str, Tensor]:
         """`shapes` are those of the model's tensors, which some converters consult."""
@@ -68,12 +69,12 @@ class Recipe:
 
     def _convert(self, inputs: dict[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
         if self.converter is None:
-            return {self.target: next(iter(inputs.values()))}
+            return {self.rename(self.target): next(iter(inputs.values()))}
         converter = copy.deepcopy(self.converter)
         for key, tensor in inputs.items():
             converter.add_tensor(self.target, key, self.sources[key], tensor)
         made = converter.convert(self.target, model=_Unsharded(shapes), config=self.config)
-        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+        return {self.rename(k): v[0] if isinstance(v, list) else v for k, v in made.items()}
 
 
 @dataclass
@@ -119,10 +120,15 @@ def for_saving(model: Any, keys: Iterable[str]) -> list[Recipe]:
         transforms = [each for each in usual if not isinstance(each, core.PrefixChange)]
     renamings, converters = _by_type(core, [each.reverse_transform() for each in transforms[::-1]])
 
-    def rename(key: str) -> Any:
-        return core.rename_source_key(key, renamings, converters, reverse=True)
+    # Loading renames and then converts, so this converts and then renames.
+    def converted(key: str) -> Any:
+        return core.rename_source_key(key, [], converters)
 
-    return _grouped(core, keys, rename, converters, model.config)
+    def renamed(key: str) -> Any:
+        return core.rename_source_key(key, renamings, [])[0]
+
+    recipes = _grouped(core, keys, converted, converters, model.config)
+    return [replace(recipe, rename=renamed) for recipe in recipes]
 
 
 def _core() -> Any:

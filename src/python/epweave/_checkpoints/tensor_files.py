@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from .._errors import refusal
+from .notices import warn_once_for_all
 
-_SINGLE = "model.safetensors"
-_INDEX = f"{_SINGLE}.index.json"
+SINGLE = "model.safetensors"
+INDEX = f"{SINGLE}.index.json"
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 # Mapped pages count as this process's memory until their file is closed.
@@ -32,12 +33,12 @@ def _safetensors() -> Any:
         ) from None
 
 
-def _indexed(folder: Path) -> list[str]:
+def indexed_files(folder: Path) -> list[str]:
     try:
-        return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise refusal(
-            str(folder / _INDEX), f"it is not an index ({error!r})", "Copy the checkpoint again"
+            str(folder / INDEX), f"it is not an index ({error!r})", "Copy the checkpoint again"
         ) from None
 
 
@@ -45,6 +46,7 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtype: torch.dtype | None = None  # That of the first floating-point tensor.
+        self.formats: dict[str, str] = {}  # As safetensors names them, such as "BF16".
         self._paths: dict[str, Path] = {}
         self._open: dict[Path, Any] = {}
         self._mapped = 0
@@ -64,15 +66,18 @@ class TensorFiles:
                     )
                 part = file.get_slice(key)
                 self.shapes[key] = tuple(part.get_shape())
+                self.formats[key] = part.get_dtype()
                 self.dtype = self.dtype or _FLOATS.get(part.get_dtype())
 
     @staticmethod
     def _files(folder: Path) -> list[Path]:
         # In transformers' order of preference.
-        if (folder / _SINGLE).is_file():
-            return [folder / _SINGLE]
-        if (folder / _INDEX).is_file():
-            return [folder / name for name in _indexed(folder)]
+        if (folder / SINGLE).is_file():
+            if (folder / INDEX).is_file():
+                warn_once_for_all(f"{folder}: {SINGLE} is read, and not the files of {INDEX}")
+            return [folder / SINGLE]
+        if (folder / INDEX).is_file():
+            return [folder / name for name in indexed_files(folder)]
         if found := sorted(folder.glob("*.safetensors")):
             return found
         raise refusal(
@@ -118,30 +123,30 @@ class Draft:
         folder, staging = self.folder, self.staging
         extras = [path.name for path in staging.iterdir() if path.suffix != ".shard"]
         try:
-            old = _indexed(folder)
+            old = indexed_files(folder)
         except (OSError, RuntimeError):
             old = []
         names = self._unused_names()
         weight_map = {k: name for name, keys in zip(names, self._shards, strict=True) for k in keys}
         index = {"metadata": {"total_size": self._bytes}, "weight_map": weight_map}
-        (staging / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        (staging / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
         for number, name in enumerate(names):
             shard = (staging / f"{number}.shard").rename(staging / name)
-            shutil.copymode(staging / _INDEX, shard)  # safetensors ignores the umask.
-        for name in (*names, *extras, _INDEX):
+            shutil.copymode(staging / INDEX, shard)  # safetensors ignores the umask.
+        for name in (*names, *extras, INDEX):
             _flush(staging / name)
         try:
             for name in (*names, *extras):
                 os.replace(staging / name, folder / name)
             _flush(folder)
-            os.replace(staging / _INDEX, folder / _INDEX)
+            os.replace(staging / INDEX, folder / INDEX)
         except OSError:
             for name in names:
                 (folder / name).unlink(missing_ok=True)
             raise
         _flush(folder)
         # A single file outranks an index, so where there is one, its removal is the switch.
-        for name in (_SINGLE, *old):
+        for name in (SINGLE, *old):
             if name not in names and Path(name).name == name and name.endswith(".safetensors"):
                 (folder / name).unlink(missing_ok=True)
 

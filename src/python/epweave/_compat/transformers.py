@@ -31,10 +31,17 @@ def from_config(cls: Any, config: Any, **options: Any) -> Any:
     return make(config, **options)
 
 
-@defined_in("transformers.configuration_utils")
-def is_own_option(name: str) -> bool:
-    """Whether transformers added this to the options that reading a config left over."""
-    return name in ("name_or_path", "_from_auto")
+@defined_in("transformers.models.auto.auto_factory")
+def remote_class(auto: Any, config: Any, trust: bool | None, hub: dict[str, Any]) -> Any:
+    """The remote class that `auto` would build, if any. Its `from_config` cannot pin a revision."""
+    reference = (getattr(config, "auto_map", None) or {}).get(auto.__name__)
+    factory = sys.modules["transformers.models.auto.auto_factory"]
+    has_local_code, name = type(config) in auto._model_mapping, config.name_or_path
+    if not reference or not factory.resolve_trust_remote_code(trust, name, has_local_code, True):
+        return None
+    cls = factory.get_class_from_dynamic_module(reference, name, **hub)
+    cls.register_for_auto_class(auto_class=auto)
+    return factory.add_generation_mixin_to_remote_model(cls)
 
 
 @defined_in("transformers.configuration_utils")
@@ -57,11 +64,6 @@ def matches_parts_of_names(model: Any) -> bool:
 @defined_in(_MODELS)
 def may_be_missing(model: Any) -> list[str]:
     return list(model._keys_to_ignore_on_load_missing or ())
-
-
-@defined_in(_MODELS)
-def may_be_unused(model: Any) -> list[str]:
-    return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
 @defined_in(_MODELS)

@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from .._boundary.boundary import Boundary
 from .._boundary.declared import Declared
 from .._compat.torch import submodules
+from .._compat.transformers import is_model
+from .._compat.versions import check_versions
 from .._dispatch.collective import CollectiveExecutor
 from .._dispatch.exchange import Executor
 from .._dispatch.scheduled.executor import ScheduledExecutor
@@ -64,6 +66,7 @@ def parallelize(
     a path or parsed. `sequence_parallel` says that tensor-parallel ranks bring different tokens.
     `timeout` limits the wait for another rank; by default it is that of the default group.
     """
+    check_versions(with_transformers=any(map(is_model, model.modules())))
     if not dist.is_initialized() and not (rewrite := MemoryRewrite(model)).has_blocks:
         rewrite.refuse()  # This can be learnt without starting ranks.
     layout, read = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
