@@ -13,9 +13,6 @@ from torch import Tensor
 from .._errors import refusal
 from .tensor_files import TensorFiles
 
-_FP8_SCALES = "_scale_inv"
-_MXFP4_BLOCKS, _MXFP4_SCALES = "_blocks", "_scales"
-
 
 def open_tensors(
     folder: Path, settings: Mapping[str, Any] | None, dtype: torch.dtype | None, *, wanted: bool
@@ -23,7 +20,7 @@ def open_tensors(
     """`settings` is the config's `quantization_config`, and `wanted` the option `dequantize`."""
     if not settings:
         files = TensorFiles(folder)
-        if scales := [key for key in files.shapes if key.endswith(f"weight{_FP8_SCALES}")]:
+        if scales := [key for key in files.shapes if key.endswith("weight_scale_inv")]:
             raise refusal(
                 str(folder),
                 f"it has scales such as `{scales[0]}`, and its config no `quantization_config`",
@@ -53,14 +50,14 @@ class Fp8Files(TensorFiles):
             )
         self._converter, self.dtype = module.Fp8Dequantize(None), dtype
         self._block = settings.get("weight_block_size") or (0, 0)
-        self._scaled = {key for key in self.shapes if key + _FP8_SCALES in self.shapes}
+        self._scaled = {key for key in self.shapes if f"{key}_scale_inv" in self.shapes}
         for key in self._scaled:
-            del self.shapes[key + _FP8_SCALES]
+            del self.shapes[f"{key}_scale_inv"]
         for key in self.shapes:
             if self.formats[key].startswith("F8") and key not in self._scaled:
                 raise refusal(
                     str(folder),
-                    f"`{key}` is stored in FP8 without `{key}{_FP8_SCALES}`",
+                    f"`{key}` is stored in FP8 without `{key}_scale_inv`",
                     "Load a checkpoint with a scale for each block, or an unquantised one",
                 )
 
@@ -68,7 +65,7 @@ class Fp8Files(TensorFiles):
         values = super().read(key, rows)
         if key not in self._scaled:
             return values
-        shape, scales = self.shapes[key], super().read(key + _FP8_SCALES)
+        shape, scales = self.shapes[key], super().read(f"{key}_scale_inv")
         scales = scales.float() if scales.is_floating_point() else scales
         scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.dim()))
         height, width = (self._block_length(key, scales, dim) for dim in (-2, -1))
@@ -78,7 +75,7 @@ class Fp8Files(TensorFiles):
         scales = scales.expand(*shape[:-1], -1)[rows or ...]
         if missing := width * scales.shape[-1] - shape[-1]:
             values = torch.nn.functional.pad(values.float(), (0, missing))
-        inputs = {"of.weight": [values], f"of.weight{_FP8_SCALES}": [scales]}
+        inputs = {"of.weight": [values], "of.weight_scale_inv": [scales]}
         made: Tensor = self._converter.convert(inputs)["of.weight"][0]
         return made[..., : shape[-1]].to(self.dtype)
 
@@ -102,16 +99,16 @@ class Mxfp4Files(TensorFiles):
         super().__init__(folder)
         module = importlib.import_module("transformers.integrations.mxfp4")
         self._convert, self.dtype = module.convert_moe_packed_tensors, dtype
-        names = (key.removesuffix(_MXFP4_BLOCKS) for key in self.shapes)
-        self._packed = {n for n in names if n + _MXFP4_SCALES in self.shapes} - set(self.shapes)
+        stems = {key.rpartition("_")[0] for key in self.shapes}
+        self._packed = {s for s in stems if {f"{s}_blocks", f"{s}_scales"} <= self.shapes.keys()}
         for key in self._packed:
-            experts, outputs, blocks, block_bytes = self.shapes.pop(key + _MXFP4_BLOCKS)
-            del self.shapes[key + _MXFP4_SCALES]
+            experts, outputs, blocks, block_bytes = self.shapes.pop(f"{key}_blocks")
+            del self.shapes[f"{key}_scales"]
             self.shapes[key] = experts, 2 * blocks * block_bytes, outputs
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
         if key not in self._packed:
             return super().read(key, rows)
-        blocks = super().read(key + _MXFP4_BLOCKS, rows)
-        made: Tensor = self._convert(blocks, super().read(key + _MXFP4_SCALES, rows))
+        blocks = super().read(f"{key}_blocks", rows)
+        made: Tensor = self._convert(blocks, super().read(f"{key}_scales", rows))
         return made
