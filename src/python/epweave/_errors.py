@@ -9,9 +9,15 @@ class RemoteAttributeError(ExpertParallelError, AttributeError):
     """Also an AttributeError, so that code which probes with `hasattr` still works."""
 
 
+class NoExpertsError(ExpertParallelError):
+    """No experts were found, as against found and refused. It may simply be a dense model."""
+
+
 class ExpertParallelWarning(UserWarning):
     """Something that runs, but probably not as one process would. The message says why."""
 
 
-def refusal(where: str, cause: str, remedy: str) -> ExpertParallelError:
-    return ExpertParallelError(f"{where}: {cause}. {remedy}.")
+def refusal(
+    where: str, cause: str, remedy: str, kind: type[ExpertParallelError] = ExpertParallelError
+) -> ExpertParallelError:
+    return kind(f"{where}: {cause}. {remedy}.")

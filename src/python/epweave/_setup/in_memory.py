@@ -26,10 +26,10 @@ import torch.distributed as dist
 from torch import nn
 
 from .._binary import binary_path
-from .._errors import ExpertParallelWarning, refusal
+from .._errors import ExpertParallelWarning, NoExpertsError, refusal
 from .._parallel_model import is_parallel
 from .._ranks.layout import Layout
-from .blocks import find_blocks, rewritten_parts
+from .blocks import rewritten_parts
 from .freshness import IN_MEMORY, source_name
 from .recompile import NotAsWritten, Recompiled, functions_in
 
@@ -91,7 +91,8 @@ class MemoryRewrite:
             raise refusal(label, f"{cause}; {where}: {finding['cause']}", _remedy(finding))
         files = list(filter(None, self._files.values()))
         if not files:
-            find_blocks(self._model)  # There is no source to look at.
+            remedy = "If it has experts, define its classes in a file or a notebook"
+            raise refusal(label, f"{cause}, and it has no source to read", remedy, NoExpertsError)
         for file in files:
             if file.report["status"] == "excluded":
                 raise refusal(
@@ -111,6 +112,7 @@ class MemoryRewrite:
             f"{cause}, and none of its classes calls experts in a way that epweave knows",
             "If it has experts, name them in a `boundary` entry of the settings. "
             f"Run `epweave rewrite --diff {shlex.quote(path)}` to see the effect",
+            NoExpertsError,
         )
 
     def warn(self) -> None:
