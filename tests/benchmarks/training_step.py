@@ -1,10 +1,10 @@
 """A training step and a decode step of Qwen3-MoE on two CPU ranks, one thread each.
 
-Compares epweave with transformers' own expert parallelism on the joined batch, and with each rank
-running the whole model on its own batch and communicating nothing. A training step is forward,
-backward and `reduce_gradients`. The optimizer is left out: it would only favour the sharded
-models. The contenders take turns, and each ratio is the median over those turns. Elapsed time is
-what counts, and needs two idle cores. CPU time leaves out waiting, but holds up on a busy machine.
+Compares epweave with each rank running the whole model on its own batch and communicating nothing,
+with the newest transformers' own expert parallelism, and with DeepSpeed's where it is installed. A
+training step is forward and backward, with gradients reduced. The optimizer is left out: it would
+only favour the sharded models. The contenders take turns, and each ratio is the median over those
+turns. It needs two idle cores.
 """
 
 import argparse
@@ -18,124 +18,164 @@ import time
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(TESTS / "runtime"), str(TESTS / "census")]
+sys.path[:0] = [str(TESTS / "runtime")]
 
 RANKS = 2
 TOKENS = (8, 128)  # A rank's batch.
 VOCABULARY = 1024
-CLOCKS = {"elapsed": time.perf_counter, "CPU": time.process_time}
-OURS, ALONE, PEER = "epweave", "no communication", "transformers EP"
+SHAPES = {"wide": (16, 512, 4), "narrow": (64, 128, 8)}  # Experts, their width, and top-k.
+OURS, SHARDED, ALONE = "epweave", "epweave, FSDP2", "no communication"
+PEER, JOINED, DEEPSPEED = "transformers", "transformers, TP", "DeepSpeed AutoEP"
 
 
-def build_models(folder, with_peer):
+def whole_model(shape):
     import torch
-    import torch.distributed as dist
     import transformers
-
-    import epweave
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
+    experts, width, top_k = SHAPES[shape]
     config = transformers.Qwen3MoeConfig(
         vocab_size=VOCABULARY,
         hidden_size=512,
         num_hidden_layers=2,
         num_attention_heads=8,
         num_key_value_heads=8,
-        moe_intermediate_size=512,
-        num_experts=16,
-        num_experts_per_tok=4,
+        moe_intermediate_size=width,
+        num_experts=experts,
+        num_experts_per_tok=top_k,
     )
-    whole = transformers.Qwen3MoeForCausalLM(config)
-    models = {OURS: epweave.parallelize(copy.deepcopy(whole)), ALONE: whole}
-    if with_peer:
-        from transformers.distributed import DistributedConfig
-
-        whole.save_pretrained(folder)  # Only rank 0 writes.
-        dist.barrier()
-        settings = DistributedConfig(tp_size=RANKS, enable_expert_parallel=True)
-        models[PEER] = type(whole).from_pretrained(folder, distributed_config=settings)
-    return models
+    return transformers.Qwen3MoeForCausalLM(config)
 
 
-def measure(folder, with_peer, turns):
-    """On each rank: by kind of step, clock and contender, the seconds of every turn."""
-    import torch
+def under_fsdp(model):
+    from torch.distributed.fsdp import fully_shard
+
+    import epweave
+
+    for module in (*epweave.parallelize(model).model.layers, model):
+        fully_shard(module, ignored_params=epweave.expert_parameters(model))
+    return model
+
+
+def under_deepspeed(model):
+    import deepspeed
+    import torch.distributed as dist
+
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()))
+    os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_SIZE=str(RANKS))
+    settings = {
+        "train_micro_batch_size_per_gpu": TOKENS[0],
+        "optimizer": {"type": "Adam", "params": {"torch_adam": True}},
+        "expert_parallel": {"enabled": True, "autoep_size": RANKS, "preset_model": "qwen3_moe"},
+    }
+    return deepspeed.initialize(model=model, config=settings)[0]
+
+
+def contenders(shape, folder, names):
     import torch.distributed as dist
 
     import epweave
 
-    models = build_models(folder, with_peer)
+    whole = whole_model(shape)
+    if PEER in names:
+        whole.save_pretrained(folder)  # Only rank 0 writes.
+        dist.barrier()
 
-    def train(name, ids):
-        models[name].zero_grad()
-        models[name](input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        if name == OURS:
-            epweave.reduce_gradients(models[name])
+    def loaded(**layout):
+        from transformers.distributed import DistributedConfig
 
-    @torch.no_grad()
-    def decode(name, ids):
-        models[name](input_ids=ids)
+        settings = DistributedConfig(ep_size=RANKS, **layout)
+        return type(whole).from_pretrained(folder, use_kernels=False, distributed_config=settings)
 
-    seconds = {}
-    for step, shape, count in ((train, TOKENS, turns), (decode, (1, 1), 10 * turns)):
-        for clock in CLOCKS:
-            seconds[step.__name__, clock] = {name: [] for name in models}
+    makers = {
+        OURS: lambda: epweave.parallelize(copy.deepcopy(whole)),
+        SHARDED: lambda: under_fsdp(copy.deepcopy(whole)),
+        ALONE: lambda: whole,
+        PEER: lambda: loaded(fsdp_size=RANKS),
+        JOINED: lambda: loaded(tp_size=RANKS, tp_plan={}),
+        DEEPSPEED: lambda: under_deepspeed(copy.deepcopy(whole)),
+    }
+    return {name: makers[name]() for name in names}
+
+
+def train(name, model, ids):
+    model.zero_grad()
+    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    model.backward(loss) if name == DEEPSPEED else loss.backward()
+
+
+def decode(_, model, ids):
+    import torch
+
+    with torch.no_grad():
+        model(input_ids=ids)
+
+
+def measure(shape, folder, names, turns):
+    """On each rank: by kind of step and contender, the seconds of every turn."""
+    import torch
+    import torch.distributed as dist
+
+    models, seconds = contenders(shape, folder, names), {}
+    # A turn of decoding is a run of tokens, as in generation.
+    for step, size, run, left_out in ((train, TOKENS, 1, JOINED), (decode, (1, 1), 10, SHARDED)):
+        seconds[step.__name__] = times = {name: [] for name in models if name != left_out}
         for model in models.values():
             model.train(step is train)
-        for turn in range(-2, count):  # Two to warm up.
-            batches = torch.randint(VOCABULARY, (RANKS, *shape))
-            for name in models:
-                ids = batches.flatten(0, 1) if name == PEER else batches[dist.get_rank()]
+        for turn in range(-4, turns if step is train else 2 * turns):  # Four to warm up.
+            batches = torch.randint(VOCABULARY, (run, RANKS, *size))
+            for name, taken in times.items():
                 dist.barrier()
-                starts = {clock: read() for clock, read in CLOCKS.items()}
-                step(name, ids)
+                start = time.perf_counter()
+                for batch in batches:
+                    ids = batch.flatten(0, 1) if name == JOINED else batch[dist.get_rank()]
+                    step(name, models[name], ids)
                 if turn >= 0:
-                    for clock, read in CLOCKS.items():
-                        seconds[step.__name__, clock][name].append(read() - starts[clock])
+                    taken.append((time.perf_counter() - start) / run)
     return seconds
 
 
 def report(title, by_rank):
-    for step, contenders in by_rank[0].items():
+    for step, names in by_rank[0].items():
         # A step lasts as long as its slowest rank.
-        times = {name: [*map(max, *(rank[step][name] for rank in by_rank))] for name in contenders}
-        print(f"{title}, {step[0]} step, {step[1]} time")
+        times = {name: [*map(max, *(rank[step][name] for rank in by_rank))] for name in names}
+        print(f"{title}, {step} step")
         for name, turns in times.items():
             line = f"  {name:<18}{1000 * statistics.median(turns):8.1f} ms"
             ratio = statistics.median(a / b for a, b in zip(times[OURS], turns, strict=True))
             if name == ALONE:
                 line += f"   epweave takes {ratio:.2f} times as long"
-            elif name == PEER:
+            elif name != OURS:
                 line += f"   epweave is {1 / ratio:.2f} times as fast"
             print(line, flush=True)
 
 
-def main(turns=15):
+def main(turns=15, cases=("wide", "narrow", "listed")):
     import training_step  # The ranks find `measure` by this name, and not as `__main__`.
-    from copies import installed_transformers, rewritten_copy
     from ranks import Ranks
 
-    default = TESTS.parent / "build/release/src/cli/epweave"
-    binary = os.environ.setdefault("EPWEAVE_BINARY", str(default))
-    cases = [("Stacked experts", installed_transformers(), [])]
-    if older := os.environ.get("EPWEAVE_TRANSFORMERS_4"):
-        cases.append(("ModuleList experts", Path(older) / "transformers", [older]))
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    peers = [SHARDED, PEER, JOINED]
+    if importlib.util.find_spec("deepspeed"):
+        peers.append(DEEPSPEED)
     else:
-        print("Set EPWEAVE_TRANSFORMERS_4 to measure a ModuleList model too.")
-    has_peer = importlib.util.find_spec("accelerate") is not None
-    if not has_peer:
-        print("Install accelerate to measure transformers' expert parallelism too.")
-    for title, package, libraries in cases:
-        with tempfile.TemporaryDirectory() as folder:
-            rewritten_copy(package, folder, binary, only="qwen3_moe")
-            with Ranks(RANKS, [folder, *libraries, TESTS.parent / "src/python"]) as ranks:
-                arguments = f"{folder}/checkpoint", has_peer and not libraries, turns
-                report(title, ranks.run(training_step.measure, *arguments, seconds=1800))
+        print("Install deepspeed to measure its AutoEP too.")
+    for case in cases:
+        is_listed = case == "listed"  # Release 4 keeps its experts in a ModuleList.
+        shape, names = ("wide", []) if is_listed else (case, peers)
+        library = os.environ["EPWEAVE_TRANSFORMERS_4" if is_listed else "EPWEAVE_TRANSFORMERS_NEWEST"]
+        title = "{} {} experts of width {}, top-{}".format(
+            SHAPES[shape][0], "listed" if is_listed else "stacked", *SHAPES[shape][1:]
+        )
+        with tempfile.TemporaryDirectory() as folder, Ranks(RANKS, [library]) as ranks:
+            arguments = shape, folder, [OURS, ALONE, *names], turns
+            report(title, ranks.run(training_step.measure, *arguments, seconds=1800))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=15)
-    main(parser.parse_args().turns)
+    parser.add_argument("cases", nargs="*", default=["wide", "narrow", "listed"])
+    main(**vars(parser.parse_args()))
