@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import functools
 import time
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -19,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .._compat.torch import timeout_of
 from .._errors import ExpertParallelError, refusal
 from .channel import Channel
-from .mesh import Grid, axis_sizes, grid_of, neighbours
+from .mesh import Grid, Groups, axis_sizes, grid_of, neighbours
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,10 @@ class Layout:
                 raise ExpertParallelError(f"{text} (raised on rank {rank})")
 
 
-# Groups cost sockets and threads, so models share them for as long as the world lasts.
-_shared: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+@functools.lru_cache(maxsize=1)
+def _shared(world: object) -> dict[Any, Any]:
+    """Groups cost sockets, threads and device memory, so models share them in one world."""
+    return {}
 
 
 def world_size() -> int:
@@ -98,7 +99,7 @@ def world_layout(
             "sequence parallelism is on, and there is no tensor parallelism",
             "Pass a mesh with a `tp` axis of two ranks or more, or turn it off",
         )
-    known = _shared.setdefault(dist.group.WORLD, {})
+    known = _shared(dist.group.WORLD)
     if (grid, timeout) not in known:
         known[grid, timeout] = _open(grid, timeout)
     return replace(known[grid, timeout], sequence_parallel=sequence_parallel, given_mesh=mesh)
@@ -106,7 +107,7 @@ def world_layout(
 
 def mesh_of(sizes: dict[str, int]) -> DeviceMesh:
     """A mesh over the world, with the last axis fastest. Collective."""
-    known: dict[Any, DeviceMesh] = _shared.setdefault(dist.group.WORLD, {})
+    known: dict[Any, DeviceMesh] = _shared(dist.group.WORLD)
     key = tuple(sizes.items())
     if key not in known:
         known[key] = init_device_mesh(
@@ -116,16 +117,20 @@ def mesh_of(sizes: dict[str, int]) -> DeviceMesh:
 
 
 def _open(grid: Grid, timeout: timedelta | None) -> Layout:
-    data = own_group(grid.stages, timeout)
-    shares_batches = len(grid.tensor[0]) > 1
-    is_world = len(grid.stages) == 1 and dist.get_backend(data) == "gloo"
+    @functools.cache
+    def for_gradients(groups: Groups) -> dist.ProcessGroup:
+        if len(groups) == 1 and timeout is None:
+            assert dist.group.WORLD is not None
+            return dist.group.WORLD
+        return own_group(groups, timeout)
+
     return Layout(
         channel=open_channel(grid.experts, timeout),
-        replicas=own_group(grid.replicas, timeout) if len(grid.replicas[0]) > 1 else None,
-        data=data,
-        tensor=open_channel(grid.tensor, timeout) if shares_batches else None,
-        batch=own_group(grid.batch, timeout) if shares_batches else data,
-        world=data if is_world else own_group([range(world_size())], timeout, "gloo"),
+        replicas=for_gradients(grid.replicas) if len(grid.replicas[0]) > 1 else None,
+        data=for_gradients(grid.stages),
+        tensor=open_channel(grid.tensor, timeout) if len(grid.tensor[0]) > 1 else None,
+        batch=for_gradients(grid.batch),
+        world=own_group([range(world_size())], timeout, "gloo"),
         grid=grid,
     )
 
@@ -138,8 +143,8 @@ def _device_type() -> str:
 def open_channel(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> Channel:
     """Opens this rank's channel. Every rank of the world must list all the expert groups.
 
-    The groups are new ones: DDP and FSDP2 issue collectives from gradient hooks, in an order
-    that differs between ranks relative to ours.
+    The groups are new ones, so that tokens do not queue behind the collectives of DDP and FSDP2,
+    and a rank that is out of step cannot take one kind of message for another.
     """
     return Channel(own_group(groups, timeout), own_group(groups, timeout, "gloo"))
 
@@ -149,10 +154,19 @@ def own_group(
 ) -> dist.ProcessGroup:
     _pause_at_exit()
     timeout = timeout or timeout_of(dist.group.WORLD)  # New groups do not inherit it.
-    group: dist.ProcessGroup
-    group, _ = dist.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call, unused-ignore]
-        [list(ranks) for ranks in groups], timeout=timeout, backend=backend
-    )
+    partition = [list(ranks) for ranks in groups]
+    make: Any = dist.new_subgroups_by_enumeration
+    try:
+        group: dist.ProcessGroup = make(partition, timeout=timeout, backend=backend)[0]
+    except RuntimeError as error:
+        if backend != "gloo":
+            raise
+        raise refusal(
+            "parallelize",
+            f"the ranks could not connect over gloo, which carries their headers ({error})",
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines; gloo does "
+            "not read NCCL_SOCKET_IFNAME",
+        ) from error
     return group
 
 
