@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from meshes import assert_state
 from mock_hub import NAME, TOKEN, pointed_at, serving
-from test_checkpoints import quietly, refused, stored, write
+from test_checkpoints import assert_stored, quietly, refused, stored, write
 from test_checkpoints_of_models import _quiet, _stock_save
 from test_features import _model
+from test_parallel_saving import experts_in, saved_by_this_rank
 from test_unedited import own_modules_cache, remote_model
 
 import epweave
@@ -165,6 +166,23 @@ def _into_a_live_model(folder):
 @pytest.mark.parametrize("number", ["5.17", "4.57"])
 def test_loading_into_a_parallel_model(release, number, tmp_path):
     release(number).ranks.run(_into_a_live_model, tmp_path)
+
+
+def _own_experts(folder):
+    stock = stored(_stock_save(_model(), folder / "stock"))
+    model = epweave.parallelize(_model())
+    sent, send = [], dist.send
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "send", lambda *a, **k: sent.append(a[0].nbytes) or send(*a, **k))
+        events = saved_by_this_rank(model, folder / "ours")
+    assert experts_in(events) == list(epweave.local_experts(model.model.layers[0].mlp))
+    assert sum(sent) <= sum(value.nbytes for key, value in stock.items() if "experts" not in key)
+    assert_stored(folder / "ours", stock)
+
+
+@each_release_5
+def test_stacked_experts_with_keys_of_their_own_do_not_travel(unedited, number, tmp_path):
+    unedited(number).run(_own_experts, tmp_path)
 
 
 def _other_versions():

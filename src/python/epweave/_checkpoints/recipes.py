@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,11 +44,7 @@ class Recipe:
                 return False
         elif any(stored[key][:1] != (count,) for key in self.sources):
             return False
-        return all(
-            type(operation).__name__ in _ALONG_DIMENSIONS
-            and all(getattr(operation, name, 1) > 0 for name in ("dim", "dim0", "dim1"))
-            for operation in operations
-        )
+        return all(map(_keeps_experts_apart, operations))
 
     def run_for_expert(
         self, expert: int, read: Callable[..., Tensor], shapes: Shapes
@@ -63,6 +59,35 @@ class Recipe:
             inputs = {key: read(key, slice(expert, expert + 1)) for key in self.sources}
         return self._convert(inputs, {key: (1, *shape[1:]) for key, shape in shapes.items()})
 
+    def keys_by_expert(self, shapes: Shapes) -> list[list[str]] | None:
+        """For a recipe that takes one stacked tensor apart: the keys that each expert gets."""
+        if self.converter is None:
+            return None
+        *others, last = self.converter.operations
+        is_split = type(last).__name__ == "SplitModulelist" and last.dim == 0
+        if not is_split or not all(map(_keeps_experts_apart, others)):
+            return None
+        (source,) = self.sources
+        whole = torch.empty(shapes[source], device="meta")
+        keys = sorted(self._convert({source: whole}, shapes), key=_core().dot_natural_key)
+        first = list(self._of_one_expert(whole[:1], shapes))
+        if keys[: len(first)] != first or len(keys) != len(whole) * len(first):
+            return None
+        return [keys[at : at + len(first)] for at in range(0, len(keys), len(first))]
+
+    def run_for_slice(
+        self, experts: Sequence[int], rows: Tensor, shapes: Shapes
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Valid where there are `keys_by_expert`."""
+        keys = self.keys_by_expert(shapes) or []
+        for expert, row in zip(experts, rows.split(1), strict=True):
+            yield from zip(keys[expert], self._of_one_expert(row, shapes).values(), strict=True)
+
+    def _of_one_expert(self, row: Tensor, shapes: Shapes) -> dict[str, Tensor]:
+        (source,) = self.sources
+        made = self._convert({source: row}, {source: (1, *shapes[source][1:])})
+        return {key: made[key] for key in sorted(made, key=_core().dot_natural_key)}
+
     def _merges_a_list(self) -> bool:
         first = self.converter.operations[0]
         return type(first).__name__ == "MergeModulelist" and first.dim == 0
@@ -75,6 +100,11 @@ class Recipe:
             converter.add_tensor(self.target, key, self.sources[key], tensor)
         made = converter.convert(self.target, model=_Unsharded(shapes), config=self.config)
         return {self.rename(k): v[0] if isinstance(v, list) else v for k, v in made.items()}
+
+
+def _keeps_experts_apart(operation: Any) -> bool:
+    dimensions = (getattr(operation, name, 1) for name in ("dim", "dim0", "dim1"))
+    return type(operation).__name__ in _ALONG_DIMENSIONS and all(dim > 0 for dim in dimensions)
 
 
 @dataclass

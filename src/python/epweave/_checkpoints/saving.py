@@ -1,26 +1,30 @@
-"""`save_pretrained`: streams the whole model through rank 0 into an ordinary checkpoint."""
+"""`save_pretrained`: the ranks write an ordinary checkpoint together, and rank 0 commits it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from .._compat.transformers import is_model
 from .._errors import refusal
 from .._guards.wrappers import unwrapped
 from . import pretrained
 from .adapters import has_adapters, save_adapters
-from .recipes import for_saving, unchanged
+from .recipes import Recipe, for_saving, unchanged
 from .state import WholeState
 from .tensor_files import Draft
+from .writers import Job, plan_rounds
 
 _SMALLEST_SHARD_LIMIT = 1 << 20
-_PLAIN = (Tensor, nn.Parameter)
+_WHERE = "save_pretrained"
+
+Gathered = list[tuple[Job, dict[str, Tensor]]]
 
 
 def save_pretrained(
@@ -28,67 +32,98 @@ def save_pretrained(
 ) -> None:
     """Writes safetensors files, and for a transformers model its config, as stock code reads them.
 
-    Every rank calls this, and it returns once the checkpoint is complete. Only rank 0 writes, and
-    it holds one shard at a time. An earlier checkpoint in the folder stays whole until then.
-    Of a PEFT model it writes the adapters.
+    Every rank calls this, and it returns once the checkpoint is complete. Each rank that sees
+    rank 0's folder writes shards, and holds one at a time. An earlier checkpoint in the folder
+    stays whole until then. Of a PEFT model it writes the adapters.
     """
     model = unwrapped(model)
     if has_adapters(model):
         save_adapters(model, Path(folder))
         return
     state = WholeState(model)
+    layout, leads = state.layout, dist.get_rank() == 0
     draft = Draft(Path(folder))
-    is_writer = dist.get_rank() == 0
     try:
-        with state.layout.failing_together("save_pretrained"):
-            if is_writer:
+        with layout.failing_together(_WHERE):
+            recipes = _recipes(model, state)
+            if leads:
                 draft.begin()
                 if is_model(model):
                     pretrained.write_config(model, draft.staging)
-        tensors = iter(state)
-        with state.layout.failing_together("save_pretrained"):
-            try:
-                if is_writer:
-                    limit = min(max_shard_bytes, _shard_limit(state))
-                    _write(draft, _stored(model, state, tensors), limit)
-                    draft.commit()
-            finally:
-                for _ in tensors:  # The others send here, and must not be left waiting.
-                    pass
+        draft.staging = draft.folder / layout.from_everyone(draft.staging.name)[0]
+        everyone = layout.from_everyone((draft.staging.is_dir(), _held_bytes(state)))
+        sharing = [rank for rank, (sees, _) in enumerate(everyone) if sees]
+        # Small beside what a rank already holds, however small the model.
+        limit = max(_SMALLEST_SHARD_LIMIT, *(held // 4 for _, held in everyone))
+        limit = max(1, min(max_shard_bytes, limit))
+        plan: list[Any] = [None]
+        with layout.failing_together(_WHERE):
+            if leads:
+                plan[0] = plan_rounds(state, list(recipes.values()), sharing, limit)
+        dist.broadcast_object_list(plan, 0, group=layout.world)
+
+        # Ranks meet after each round, so that none waits longer than one shard takes.
+        for jobs in plan[0]:
+            gathered = _gathered(state, jobs)
+            with layout.failing_together(_WHERE):
+                _write(draft, _converted(state, recipes, gathered), limit)
+        shards = [shard for own in layout.from_everyone(draft.shards) for shard in own]
+        with layout.failing_together(_WHERE):
+            if leads:
+                draft.commit(shards)
+                draft.discard()
     finally:
-        draft.discard()
+        if leads:
+            draft.discard()
 
 
-def _shard_limit(state: WholeState) -> int:
-    """Small beside what this rank already holds, however small the model."""
-    held = sum(value.nbytes for value in state.local.values() if type(value) in _PLAIN)
-    return max(held // 4, _SMALLEST_SHARD_LIMIT)
-
-
-def _stored(
-    model: nn.Module, state: WholeState, tensors: Iterator[tuple[str, Any]]
-) -> Iterator[tuple[str, Tensor]]:
-    """The tensors as they go on disk, each as soon as all that it is made of has arrived."""
-    shapes = state.shapes()
-    if is_model(model):
-        skipped = pretrained.keys_not_saved(model, state.local)
-        recipes = for_saving(model, [key for key in shapes if key not in skipped])
-    else:
-        recipes = unchanged(shapes)
-    recipe_of = {key: recipe for recipe in recipes for key in recipe.sources}
-    waiting: dict[str, Tensor] = {}
-    for key, value in tensors:
+def _recipes(model: nn.Module, state: WholeState) -> dict[tuple[str, ...], Recipe]:
+    for key, value in state.local.items():
         if not isinstance(value, Tensor):
             raise refusal(
                 type(model).__name__,
                 f"`{key}` of its state is a {type(value).__name__}, which safetensors cannot hold",
                 "Save epweave.full_state_dict(model) with torch.save",
             )
-        if key in recipe_of:
-            waiting[key] = value
-            if all(source in waiting for source in recipe_of[key].sources):
-                yield from recipe_of[key].run(waiting.pop, shapes).items()
-        del value  # Before the next one arrives.
+    if is_model(model):
+        skipped = pretrained.keys_not_saved(model, state.local)
+        recipes = for_saving(model, [key for key in state.holders if key not in skipped])
+    else:
+        recipes = unchanged(state.holders)
+    return {tuple(recipe.sources): recipe for recipe in recipes}
+
+
+def _held_bytes(state: WholeState) -> int:
+    values = state.local.values()
+    return sum((v.detach().to_local() if isinstance(v, DTensor) else v).nbytes for v in values)
+
+
+def _gathered(state: WholeState, jobs: Sequence[Job]) -> Gathered:
+    """What this rank needs for its own jobs. Collective."""
+    gathered: Gathered = []
+    last, own = None, {}
+    for job in jobs:
+        if job.sources != last:
+            last, own = job.sources, {key: state.own(key) for key in job.sources}
+        inputs = {key: state.moved(key, own[key], job.writer, job.holder) for key in job.sources}
+        if job.writer == dist.get_rank():
+            gathered.append((job, inputs))
+    return gathered
+
+
+def _converted(
+    state: WholeState, recipes: dict[tuple[str, ...], Recipe], gathered: Gathered
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors as they go on disk. Each input is let go as soon as it is converted."""
+    shapes = state.shapes()
+    for job, inputs in gathered:
+        recipe = recipes[job.sources]
+        if job.holder is None:
+            yield from recipe.run(inputs.pop, shapes).items()
+        else:
+            shard = state.holders[job.sources[0]][job.holder].shard
+            assert shard is not None
+            yield from recipe.run_for_slice(shard.experts, inputs.pop(job.sources[0]), shapes)
 
 
 def _write(draft: Draft, tensors: Iterator[tuple[str, Tensor]], limit: int) -> None:
@@ -103,4 +138,5 @@ def _write(draft: Draft, tensors: Iterator[tuple[str, Tensor]], limit: int) -> N
         shard[key] = (tensor.clone() if is_view else tensor).contiguous()
         size += tensor.nbytes
         del tensor
-    draft.add_shard(shard)
+    if shard:
+        draft.add_shard(shard)

@@ -63,37 +63,52 @@ class WholeState:
                 for key, value in self.local.items()
             }
         offers = self.layout.from_everyone(offer)
-        self._holders: dict[str, dict[int, _Part]] = {}
+        self.holders: dict[str, dict[int, _Part]] = {}
         self._own_stage: set[str] = set()
         for stage, group in zip(grid.stages, groups, strict=True):
             for key in _merged([list(offers[rank]) for rank in group]):
-                if key not in self._holders:
-                    self._holders[key] = {r: offers[r][key] for r in group if offers[r].get(key)}
+                if key not in self.holders:
+                    self.holders[key] = {r: offers[r][key] for r in group if offers[r].get(key)}
                     if me in stage:
                         self._own_stage.add(key)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        parts = {key: next(iter(holders.values())) for key, holders in self._holders.items()}
+        parts = {key: next(iter(holders.values())) for key, holders in self.holders.items()}
         return {key: (p.shard and p.shard.full_shape) or p.shape for key, p in parts.items()}
 
-    @torch.no_grad()
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        me = dist.get_rank()
-        for key, holders in self._holders.items():
-            value: Any = self.local.get(key) if key in self._own_stage else None
-            if isinstance(value, DTensor):
-                value = value.full_tensor()
-            if me == 0:
-                yield key, self._assemble(value, holders)
-            elif me in holders and not isinstance(value, Tensor):
-                dist.send_object_list([value], 0, group=self.layout.world)
-            elif me in holders and isinstance(value, Tensor) and value.numel():
-                dist.send(as_bytes(value.detach().cpu().contiguous()), 0, group=self.layout.world)
+        for key in self.holders:
+            value = self.moved(key, self.own(key), 0)
+            if dist.get_rank() == 0:
+                yield key, value
+            del value  # Before the next one arrives.
+
+    @torch.no_grad()
+    def own(self, key: str) -> Any:
+        """This rank's value, with FSDP2 and tensor parallelism undone. Collective."""
+        value: Any = self.local.get(key) if key in self._own_stage else None
+        if isinstance(value, DTensor):
+            value = value.to(value.device_mesh.device_type).full_tensor()  # If offloaded.
+        return value
+
+    @torch.no_grad()
+    def moved(self, key: str, own: Any, to: int, only: int | None = None) -> Any:
+        """Gives rank `to` a CPU copy of the whole value, or of the part that rank `only` has."""
+        me, holders = dist.get_rank(), self.holders[key]
+        if only is not None:
+            holders = {only: holders[only]._replace(shard=None)}
+        if me == to:
+            return self._assemble(own, holders)
+        if me in holders and not isinstance(own, Tensor):
+            dist.send_object_list([own], to, group=self.layout.world)
+        elif me in holders and own.numel():
+            dist.send(as_bytes(own.detach().cpu().contiguous()), to, group=self.layout.world)
+        return None
 
     def _assemble(self, own: Any, holders: dict[int, _Part]) -> Any:
         whole = None
         for rank, part in holders.items():
-            value = _copied(own) if rank == 0 else self._receive(rank, part)
+            value = _copied(own) if rank == dist.get_rank() else self._receive(rank, part)
             if part.shard is None or part.shard.full_shape is None:
                 return value
             if whole is None:

@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,25 +100,30 @@ class TensorFiles:
         return tensor
 
 
+class Shard(NamedTuple):
+    file: str
+    keys: list[str]
+    size: int
+
+
 class Draft:
     """A checkpoint in the making. Until `commit`, the folder still loads as it did."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.staging = folder / f".epweave-draft-{secrets.token_hex(4)}"
-        self._shards: list[list[str]] = []
-        self._bytes = 0
+        self.shards: list[Shard] = []  # Those that this process wrote. Others may add theirs.
 
     def begin(self) -> None:
         self.staging.mkdir(parents=True)
 
     def add_shard(self, tensors: dict[str, Tensor]) -> None:
-        path = self.staging / f"{len(self._shards)}.shard"
+        path = self.staging / f"{secrets.token_hex(8)}.shard"
         _safetensors().save_file(tensors, path, metadata={"format": "pt"})
-        self._shards.append(list(tensors))
-        self._bytes += sum(tensor.nbytes for tensor in tensors.values())
+        _flush(path)
+        self.shards.append(Shard(path.name, list(tensors), sum(t.nbytes for t in tensors.values())))
 
-    def commit(self) -> None:
+    def commit(self, shards: list[Shard]) -> None:
         """New shards take unused names, so one rename of the index switches all the weights."""
         folder, staging = self.folder, self.staging
         extras = [path.name for path in staging.iterdir() if path.suffix != ".shard"]
@@ -126,14 +131,14 @@ class Draft:
             old = indexed_files(folder)
         except (OSError, RuntimeError):
             old = []
-        names = self._unused_names()
-        weight_map = {k: name for name, keys in zip(names, self._shards, strict=True) for k in keys}
-        index = {"metadata": {"total_size": self._bytes}, "weight_map": weight_map}
+        names = dict(zip(self._unused_names(len(shards)), shards, strict=True))
+        weight_map = {key: name for name, shard in names.items() for key in shard.keys}
+        index = {"metadata": {"total_size": sum(s.size for s in shards)}, "weight_map": weight_map}
         (staging / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        for number, name in enumerate(names):
-            shard = (staging / f"{number}.shard").rename(staging / name)
-            shutil.copymode(staging / INDEX, shard)  # safetensors ignores the umask.
-        for name in (*names, *extras, INDEX):
+        for name, shard in names.items():
+            path = (staging / shard.file).rename(staging / name)
+            shutil.copymode(staging / INDEX, path)  # safetensors ignores the umask.
+        for name in (*extras, INDEX):
             _flush(staging / name)
         try:
             for name in (*names, *extras):
@@ -153,8 +158,8 @@ class Draft:
     def discard(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
 
-    def _unused_names(self) -> list[str]:
-        count, stem = len(self._shards), "model"
+    def _unused_names(self, count: int) -> list[str]:
+        stem = "model"
         while True:
             names = [f"{stem}-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)]
             if not any(os.path.lexists(self.folder / name) for name in names):

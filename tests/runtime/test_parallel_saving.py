@@ -1,0 +1,96 @@
+"""Who writes what, when the ranks save together."""
+
+import copy
+import errno
+import itertools
+import os
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from meshes import plan_for, simple
+from test_checkpoints import assert_stored
+from test_training import each_kind
+
+import epweave
+from epweave._checkpoints.tensor_files import Draft
+from epweave._ranks.layout import Layout
+
+HELD = [[1, 4], [], [0, 2, 5], [3]]
+
+
+def saved_by_this_rank(model, folder, **options):
+    """The keys of each shard that it wrote, with None for each time that the ranks met."""
+    events, add_shard, meet = [], Draft.add_shard, Layout.from_everyone
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Draft, "add_shard", lambda *a: events.append(list(a[1])) or add_shard(*a))
+        patch.setattr(Layout, "from_everyone", lambda *a: events.append(None) or meet(*a))
+        epweave.save_pretrained(model, folder, **options)
+    return events
+
+
+def experts_in(events):
+    keys = " ".join(key for shard in events if shard for key in shard)
+    return sorted({int(number) for number in re.findall(r"experts\.(\d+)\.", keys)})
+
+
+def _placed(source, kind):
+    reference = simple(source, kind)
+    plan = plan_for(reference, HELD, dp_size=4)
+    return epweave.parallelize(copy.deepcopy(reference), plan=plan), reference
+
+
+def _together(source, kind, folder):
+    model, reference = _placed(source, kind)
+    events = saved_by_this_rank(model, folder, max_shard_bytes=4_000)
+    assert_stored(folder, reference.state_dict())
+    assert any(events)
+    assert not any(first and second for first, second in itertools.pairwise(events))
+    assert experts_in(events) == (HELD[dist.get_rank()] if kind == "listed" else [])
+
+
+@each_kind
+def test_each_rank_writes_and_they_meet_after_each_shard(
+    four_ranks, rewritten_fixtures, kind, tmp_path
+):
+    four_ranks.run(_together, rewritten_fixtures, kind, tmp_path)
+
+
+def _apart(source, kind, folder):
+    model, reference = _placed(source, kind)
+    machine = dist.get_rank() // 2
+    events = saved_by_this_rank(model, folder / str(machine), max_shard_bytes=4_000)
+    assert any(events) == (machine == 0)
+    assert os.listdir(folder) == ["0"]
+    assert_stored(folder / "0", reference.state_dict())
+
+
+@each_kind
+def test_ranks_that_do_not_see_the_folder_send(four_ranks, rewritten_fixtures, kind, tmp_path):
+    four_ranks.run(_apart, rewritten_fixtures, kind, tmp_path)
+
+
+def _one_disk_full(source, folder):
+    model, reference = _placed(source, "listed")
+    epweave.save_pretrained(model, folder)
+    before = sorted(os.listdir(folder))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(1)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 3:
+            patch.setattr(Draft, "add_shard", full)
+        with pytest.raises((OSError, epweave.ExpertParallelError), match="No space left"):
+            epweave.save_pretrained(model, folder)
+    dist.barrier()
+    assert sorted(os.listdir(folder)) == before
+    assert_stored(folder, reference.state_dict())
+
+
+def test_nothing_is_committed_if_one_writer_fails(four_ranks, rewritten_fixtures, tmp_path):
+    four_ranks.run(_one_disk_full, rewritten_fixtures, tmp_path)
