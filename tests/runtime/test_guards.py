@@ -1,6 +1,6 @@
 """What the runtime refuses. Each test raises on every rank, so none of them was left waiting."""
 
-import copy
+import pickle
 import subprocess
 import sys
 import types
@@ -155,8 +155,8 @@ def _misuse_afterwards():
     listed = epweave.parallelize(loops.Loop())
     with refused("Loop: it is already parallel"):
         epweave.parallelize(listed)
-    with refused("Loop: .*cannot be copied"):
-        copy.deepcopy(listed)
+    with refused("Loop: .*cannot be pickled"):
+        pickle.dumps(listed._ep_boundary)
     remote = listed.experts[5 if dist.get_rank() == 0 else 0]
     with refused("Loop .*called outside"):
         remote(batch())

@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from ._diagnostics.profile import profile as profile
     from ._errors import ExpertParallelError as ExpertParallelError
     from ._errors import ExpertParallelWarning as ExpertParallelWarning
+    from ._guards.generation import join as join
     from ._launch import LaunchBoundary as LaunchBoundary
     from ._launch import LaunchGraph as LaunchGraph
     from ._parallel_model import expert_parameters as expert_parameters
     from ._setup.parallelize import parallelize as parallelize
     from ._training.clipping import clip_grad_norm_ as clip_grad_norm_
+    from ._training.fully_shard import fully_shard as fully_shard
+    from ._training.gradients import no_sync as no_sync
     from ._training.gradients import reduce_gradients as reduce_gradients
+    from ._training.initialization import initialize as initialize
 
 _EXPORTS = {
     "ExpertParallelError": "_errors",
@@ -36,7 +40,11 @@ _EXPORTS = {
     "expert_parameters": "_parallel_model",
     "from_pretrained": "_checkpoints.loading",
     "full_state_dict": "_checkpoints.state",
+    "fully_shard": "_training.fully_shard",
+    "initialize": "_training.initialization",
+    "join": "_guards.generation",
     "local_experts": "_boundary.boundary",
+    "no_sync": "_training.gradients",
     "parallelize": "_setup.parallelize",
     "profile": "_diagnostics.profile",
     "reduce_gradients": "_training.gradients",

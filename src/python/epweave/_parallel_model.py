@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from ._boundary.boundary import Boundary
+from ._compat.torch import own_parameters
+from ._compat.training import gathered_parameters, local_tensor
 from ._errors import refusal
 from ._experts.expert_set import ExpertSet
 from ._ranks.layout import Layout
 from ._sharding.weights import LocalShard
 
 DENSE_STAGE = "_ep_dense_stage"  # Holds the layout of a pipeline stage that has no block.
+SHARD = "_ep_shard"  # On a parameter that `fully_shard` has gathered: the one that is trained.
 
 
 class ParallelModel(NamedTuple):
@@ -41,7 +47,44 @@ class ParallelModel(NamedTuple):
 
     def local_shards(self) -> dict[int, LocalShard]:
         """This rank's expert tensors, by their ids."""
-        return {id(shard.tensor): shard for s in self.sets for shard in s.weights.local_shards()}
+        return {id(shard.tensor): shard for s in self.sets for shard in shards_of(s)}
+
+
+def shards_of(expert_set: ExpertSet) -> Iterator[LocalShard]:
+    for shard in expert_set.weights.local_shards():
+        yield shard._replace(tensor=vars(shard.tensor).get(SHARD, shard.tensor))
+
+
+def sharded_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """`named_parameters`, with FSDP2's shards also where it has put the whole in their place."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    shards: dict[int, nn.Parameter] = {}
+    for prefix, module in model.named_modules():
+        if isinstance(module, FSDPModule):
+            shards.update((id(whole), shard) for whole, shard in gathered_parameters(module))
+        for name, parameter in own_parameters(module).items():
+            if parameter is not None:
+                found.setdefault(id(parameter), (f"{prefix}.{name}".lstrip("."), parameter))
+    return {name: shards.get(id(parameter), parameter) for name, parameter in found.values()}
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP2 leaves the outermost unit's parameters whole after a forward pass."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def held_part(shard: LocalShard) -> LocalShard:
+    """The plain tensor that this rank has of it, where `fully_shard` has divided it again."""
+    tensor, part = shard.tensor, local_tensor(shard.tensor)
+    if not isinstance(tensor, DTensor) or shard.full_shape is None or shard.interleaved:
+        return shard._replace(tensor=part)
+    if not tensor.placements[0].is_shard(0):
+        return shard._replace(tensor=part)
+    each = -(-len(shard.experts) // tensor.device_mesh.size())
+    first = each * tensor.device_mesh.get_local_rank()
+    return shard._replace(tensor=part, experts=shard.experts[first : first + each])
 
 
 def is_parallel(model: nn.Module) -> bool:

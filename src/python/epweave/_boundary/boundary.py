@@ -9,6 +9,7 @@ Rewritten files outlive this package's versions, so these names and their meanin
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -80,11 +81,16 @@ class Boundary:
             step()
         return self.sets[experts]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Boundary:
+        twin = memo[id(self)] = object.__new__(Boundary)
+        vars(twin).update(copy.deepcopy(vars(self) | {"_loose": []}, memo))
+        return twin
+
     def __reduce__(self) -> NoReturn:
         raise refusal(
             self.label,
-            "a parallel model cannot be copied or pickled, as this rank has only some experts",
-            "Copy the model before parallelize, or save epweave.full_state_dict(model)",
+            "a parallel model cannot be pickled, as this rank has only some experts",
+            "Save epweave.full_state_dict(model)",
         )
 
 

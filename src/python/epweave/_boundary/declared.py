@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._compat.torch import pytree
 from .._dispatch.anchors import anchored
 from .._errors import refusal
+from .._experts.gradient_scale import scale_gradients
 from .._ranks.channel import Header
 from .._sharding.stacked_weights import StackedWeights
 from .redistribute import Move, placement_named
@@ -75,6 +77,7 @@ class Declared:
                     result = original(*args, **kwargs)
                 else:
                     result = self.compute(module, *args, **kwargs)
+        result = scale_gradients(result, call, [s.weights for s in sets], self.channel.size)
         self.channel.sync_header(Header(f"the end of the boundary of {self.label}"))
 
         # A rank whose experts were idle must still take part in the backward pass.
@@ -84,7 +87,7 @@ class Declared:
             result = anchored(result, [*used, torch.empty(0, requires_grad=True)])[0]
             for leaf in _tensors(result):
                 for expert_set in sets if leaf.requires_grad else ():
-                    leaf.register_hook(lambda _, undo=expert_set.undo_averaging: undo())
+                    leaf.register_hook(functools.partial(_entering_backward, expert_set))
         return self._moved(result, self.outward)
 
     def _moved(self, value: Any, moves: Sequence[Move]) -> Any:
@@ -93,6 +96,11 @@ class Declared:
             tensors = move(self.label, tensors)
         moved = iter(tensors)
         return pytree.tree_map_only(Tensor, lambda _: next(moved), value)
+
+
+def _entering_backward(expert_set: ExpertSet, _: Tensor) -> None:
+    for callback in expert_set.before_backward:
+        callback()
 
 
 def _tensors(value: Any) -> list[Tensor]:

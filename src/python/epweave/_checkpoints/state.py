@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._compat.torch import uncompiled_key
+from .._guards.replica_checks import check_replicas
 from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel
-from .._ranks.channel import Header
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
 from .._sharding.weights import LocalShard
@@ -49,7 +49,7 @@ class WholeState:
         parallel = ParallelModel.of(model)
         self.layout: Layout = parallel.layout
         self.local = local_state(model) if local is None else local
-        self.layout.channel.sync_header(Header("gathering the state"))
+        check_replicas(model)
 
         # In each stage, the first expert group speaks for the experts, and its first rank for
         # the rest. A weight that stages share comes from the first of them.

@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._compat.torch import is_extra_state
 from .._errors import refusal
-from .._guards.stock_saving import unmarked
+from .._guards.replica_checks import check_replicas, has_trained
+from .._guards.shard_state import TAG, unmarked
 from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel
+from .._parallel_model import ParallelModel, held_part
 from .._sharding.weights import LocalShard
 from .state import local_state
 
 FORMAT = 1
-_NOT_SETTINGS = ("params", "param_names")
+_NOT_SETTINGS = ("params", "param_names", TAG)
 
 
 class _State(dict[str, Any]):
@@ -41,6 +43,8 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Its tensors are the live ones or views of them, so loading fills them in place."""
+        if has_trained(self._model):  # Before that this is for loading, into any values.
+            check_replicas(self._model)
         shards = ParallelModel.of(self._model).local_shards()
         state = _State(format=FORMAT)
         state.blanks = {}
@@ -126,8 +130,21 @@ def _entries(key: str, value: Any, shard: LocalShard | None) -> Iterator[tuple[s
     elif shard is None or shard.full_shape is None:
         yield key, value.detach()
     else:
-        for at, expert in enumerate(shard.experts):
-            yield f"{key}[{expert}]", shard.by_expert(value.detach())[at]
+        part = held_part(shard._replace(tensor=value))
+        for expert, piece in zip(part.experts, part.by_expert(part.tensor.detach()), strict=True):
+            yield f"{key}[{expert}]", _as_part_of(value, shard, piece)
+
+
+def _as_part_of(value: Tensor, shard: LocalShard, piece: Tensor) -> Tensor:
+    """Where `fully_shard` divides each expert among its replicas, a DTensor for one of them."""
+    if not isinstance(value, DTensor) or (
+        value.placements[0].is_shard(0) and not shard.interleaved
+    ):
+        return piece
+    whole = shard.by_expert(torch.empty(value.shape, device="meta"))[0].contiguous()
+    return DTensor.from_local(
+        piece, value.device_mesh, value.placements, shape=whole.shape, stride=whole.stride()
+    )
 
 
 def _loaded(state: dict[str, Any], key: str, value: Any, shard: LocalShard | None) -> Any:

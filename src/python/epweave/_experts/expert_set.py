@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import copy
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +32,7 @@ from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
+from .gradient_scale import scale_gradients
 from .offers import Call, CallSettings, Offer, Way, check_agreement, describe_chunks, read_chunks
 from .tensor_parallel import TensorParallel
 
@@ -73,15 +76,23 @@ class ExpertSet(abc.ABC):
         self.findings: dict[Hashable, Any] = {}  # What probes found, shared by a model's sets.
         # Each open `begin` on this set. They hear of every exchange, whichever method makes it.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Gradients that `reduce_gradients` has divided by the group's size, by id.
-        self.averaged: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # Run on every rank as backward enters an exchange.
-        self.before_backward: list[Callable[[], None]] = [self.undo_averaging]
+        self.before_backward: list[Callable[[], None]] = []
         # Goes with each header. If any rank's is not zero, all call `on_stamps` with every rank's.
         self.stamp = 0
         self.on_stamps: Callable[[list[int | None]], None] | None = None
         self._backward_checks = BackwardChecks()
         self.place(placement)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ExpertSet:
+        twin = memo[id(self)] = copy.copy(self)
+        others = "findings", "listeners", "boundary"
+        state = {name: value for name, value in vars(self).items() if name not in others}
+        vars(twin).update(copy.deepcopy(state, memo))
+        twin.block = self.channel.register_copy(twin, self.block)
+        twin.listeners = weakref.WeakSet()
+        twin.place(twin.placement)
+        return twin
 
     def place(self, placement: Placement) -> None:
         """Sends tokens by this placement from now on. The weights must be there already."""
@@ -107,7 +118,8 @@ class ExpertSet(abc.ABC):
         self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Every real call of this rank's experts goes through here."""
-        return expert(*args, **kwargs)
+        result = expert(*args, **kwargs)
+        return scale_gradients(result, (args, kwargs), [self.weights], self.channel.size)
 
     def exchange(
         self,
@@ -195,7 +207,9 @@ class ExpertSet(abc.ABC):
         with torch.no_grad(), self.boundary.launch("forward", device) as call:
             agreement = self._agreement(headers, Watch(self.boundary, call), device)
             if agreement.calls and not agreement.is_mixed:
-                self.take_part(agreement, (), None)
+                caller: Any = next(filter(None, headers.headers))
+                with _in_mode(self.weights.module, caller.offer.training):
+                    self.take_part(agreement, (), None)
 
     def _agreement(self, headers: GroupHeaders, watch: Watch, device: torch.device) -> Agreement:
         present: list[Any] = [header for header in headers.headers if header is not None]
@@ -295,8 +309,15 @@ class ExpertSet(abc.ABC):
         own = outgoing[0].tensors[0] if outgoing else next(self.weights.module.parameters(), None)
         return torch.device(settings.device if settings else "cpu") if own is None else own.device
 
-    def undo_averaging(self) -> None:
-        """More is about to be added to averaged gradients, so they become sums again."""
-        for gradient in self.averaged.values():
-            gradient.detach().mul_(self.channel.size)
-        self.averaged.clear()
+
+@contextlib.contextmanager
+def _in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    """A rank that only serves may not have called `eval()` when the others did."""
+    modes = {each: each.training for each in module.modules() if module.training != training}
+    for each in modes:
+        each.training = training
+    try:
+        yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode

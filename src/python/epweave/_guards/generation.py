@@ -2,48 +2,74 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
+from .._errors import ExpertParallelError, refusal
+from .._parallel_model import ParallelModel
 from .._ranks.channel import DONE, Channel, Header
+
+
+@contextlib.contextmanager
+def join(model: nn.Module) -> Iterator[None]:
+    """Lets the ranks make different numbers of passes without gradients. Every rank enters this.
+
+    A rank that reaches the end serves its experts to the others until all have.
+    """
+    channel, label = ParallelModel.of(model).layout.channel, type(model).__name__
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            raise refusal(
+                label,
+                "FSDP2 gathers weights in each pass, so every rank must make each one",
+                "Give a rank that has run out of batches a dummy one",
+            )
+        if isinstance(module, DistributedDataParallel) and module.require_forward_param_sync:
+            module.require_forward_param_sync = False  # It would broadcast buffers on one rank.
+    with _together(channel):
+        try:
+            yield
+        except ExpertParallelError:
+            raise
+        except Exception as error:
+            channel.fail(label, error, wait=False)
 
 
 def serve_until_all_finish(model: nn.Module, channel: Channel) -> None:
     """Applies to `generate`, and to a forward pass of the whole model without gradients."""
-    scope = _Scope(channel)
-    model.register_forward_hook(scope.after_forward)
+    model.register_forward_hook(functools.partial(_after_forward, channel))
     for module in model.modules():
         if callable(getattr(type(module), "generate", None)):
-            vars(module)["generate"] = scope.around(module.generate)
+            generate: Any = module.generate
+            together = functools.partial(_generate, channel, generate)
+            vars(module)["generate"] = functools.update_wrapper(together, generate)
 
 
-class _Scope:
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+@torch.compiler.disable
+def _after_forward(channel: Channel, *_: Any) -> None:
+    # A rank may have skipped the last block, which the others still need it for.
+    if not channel.generating and not torch.is_grad_enabled():
+        channel.sync_header(Header(DONE))
 
-    @torch.compiler.disable
-    def after_forward(self, *_: Any) -> None:
-        # A rank may have skipped the last block, which the others still need it for.
-        if not self.channel.generating and not torch.is_grad_enabled():
-            self.channel.sync_header(Header(DONE))
 
-    def around(self, generate: Any) -> Callable[..., Any]:
-        channel = self.channel
+def _generate(channel: Channel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _together(channel):
+        return generate(*args, **kwargs)
 
-        @functools.wraps(generate)
-        def generate_together(*args: Any, **kwargs: Any) -> Any:
-            if channel.generating:
-                return generate(*args, **kwargs)
-            channel.generating = True
-            try:
-                result = generate(*args, **kwargs)
-            finally:
-                channel.generating = False
-            channel.sync_header(Header(DONE))
-            return result
 
-        return generate_together
+@contextlib.contextmanager
+def _together(channel: Channel) -> Iterator[None]:
+    is_nested, channel.generating = channel.generating, True
+    try:
+        yield
+    finally:
+        channel.generating = is_nested
+    if not is_nested:
+        channel.sync_header(Header(DONE))

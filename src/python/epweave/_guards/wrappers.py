@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,13 +18,17 @@ from .._compat.torch import (
     mark_as_managed,
     running_ddp,
 )
+from .._compat.training import cancel_reduction, has_comm_hook, unmark_as_managed
 from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._parallel_model import ParallelModel, is_parallel
 from .._sharding.listed_weights import ListedWeights
 from .._sharding.weights import named_tensors
 from .adapters import follow_adapters
-from .stock_saving import guard_save_pretrained, guard_saving
+from .stock_saving import guard_save_pretrained
+
+_REDUCED = "_ep_reduced"  # On a DDP that has been kept from the experts: what it does average.
+_SHOWN = "_ep_fully_sharded"  # On experts that FSDP2 shards over their replicas only.
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -39,22 +44,28 @@ def check_not_wrapped(model: nn.Module) -> None:
 
 def hide_from_wrappers(model: nn.Module, sets: Sequence[ExpertSet]) -> None:
     _watch_for_parents()
-    guard_saving(model, _holders([s for s in sets if s.channel.size > 1]))
+    for module in model.modules():
+        guard_save_pretrained(module, module)
     for holder in _holders(sets):
         mark_as_managed(holder)
+
+
+def show_to_fsdp(sets: Sequence[ExpertSet]) -> None:
+    for module in (module for holder in _holders(sets) for module in holder.modules()):
+        unmark_as_managed(module)
+        vars(module)[_SHOWN] = True
 
 
 def check_wrappers(label: str, sets: Sequence[ExpertSet]) -> None:
     """On each call, for a wrapper that took the experts all the same."""
     ddp = running_ddp()
-    if ddp is not None and "_ep_prepared" not in vars(ddp):
+    if ddp is not None and _REDUCED not in vars(ddp):
         raise _wrapped_too_early(label)
-    if any(map(is_fsdp_managed, _holders(sets))):
+    if any(is_fsdp_managed(holder) and _SHOWN not in vars(holder) for holder in _holders(sets)):
         raise refusal(
             label,
             "FSDP manages its experts, and would join different ranks' experts as shards of one",
-            "Call parallelize first, and then "
-            "fully_shard(module, ignored_params=epweave.expert_parameters(model))",
+            "Call parallelize first, and then epweave.fully_shard(model)",
         )
 
 
@@ -99,7 +110,7 @@ def _prepare(ddp: Any, model: nn.Module) -> None:
         raise refusal(
             label,
             "DistributedDataParallel does not work together with tensor parallelism",
-            "Leave it out, as epweave.reduce_gradients averages the dense part too, or use FSDP2",
+            "Leave it out, as epweave averages the dense part too, or use FSDP2",
         )
     stage = dist.get_process_group_ranks(layout.data)
     if not set(dist.get_process_group_ranks(ddp.process_group)) <= set(stage):
@@ -110,6 +121,7 @@ def _prepare(ddp: Any, model: nn.Module) -> None:
         )
     hidden = {id(tensor) for holder in _holders(sets) for _, tensor in named_tensors(holder)}
     names = [name for name, tensor in named_tensors(model) if id(tensor) in hidden]
+    names += _names_under_any_key(model, sets)
     # DDP spells the root's own parameters with a leading dot in one place.
     ddp.parameters_to_ignore.update(names, (f".{name}" for name in names if "." not in name))
     reduced = ddp_parameters(ddp)
@@ -118,6 +130,35 @@ def _prepare(ddp: Any, model: nn.Module) -> None:
         raise refusal(
             label,
             "only its experts are trainable, so DistributedDataParallel has nothing to do",
-            "Leave it out, and call epweave.reduce_gradients as before",
+            "Leave it out, as epweave averages the gradients",
         )
-    ddp._ep_prepared = True
+    covers_stage = ddp.process_group.size() == len(stage)
+    vars(ddp)[_REDUCED] = [p for p in reduced if p.requires_grad and covers_stage]
+    ddp.register_forward_hook(_after_ddp_forward)
+
+
+def _names_under_any_key(model: nn.Module, sets: Sequence[ExpertSet]) -> Iterator[str]:
+    """DDP lists its buffers anew for each pass, and `rebalance` moves experts to other keys."""
+    paths = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    for weights in (s.weights for s in sets if isinstance(s.weights, ListedWeights)):
+        buffers = (s.name for s in weights.local_shards() if not isinstance(s.tensor, nn.Parameter))
+        for inner in {name.partition(".")[2] for name in buffers}:
+            yield from (f"{paths[weights.module]}{key}.{inner}" for key in weights.keys)
+
+
+def reduced_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    """The parameters whose gradients it averages over the whole stage."""
+    return [] if _sits_out(ddp) else vars(ddp).get(_REDUCED, [])
+
+
+def _sits_out(ddp: DistributedDataParallel) -> bool:
+    """With unused parameters, each rank would start its all-reduces at another point among the
+    exchanges, and NCCL needs one order. So epweave averages these gradients, after the last.
+    """
+    return ddp.find_unused_parameters and not ddp.static_graph and not has_comm_hook(ddp)
+
+
+@torch.compiler.disable
+def _after_ddp_forward(ddp: Any, *_: Any) -> None:
+    if _sits_out(ddp):
+        cancel_reduction(ddp)

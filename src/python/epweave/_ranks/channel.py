@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import re
+import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -27,6 +29,7 @@ FORWARD = "forward"
 DONE = "the end of its work"
 FAILED = "failed"
 
+_COPY_STRIDE = 1 << 32
 _LOST_PEER = re.compile(r"timed out|timeout|closed|reset by peer|broken pipe", re.IGNORECASE)
 _SAME_ORDER = (
     "While gradients are on, every rank must enter the same blocks in the same order, "
@@ -63,6 +66,8 @@ class Channel:
         self.generating = False
         self._devices = sorted({device.type for device in devices_of(group)})
         self._trail = 0
+        self._copies: Counter[int] = Counter()
+        self._telling: threading.Thread | None = None
 
     def __deepcopy__(self, _: Any) -> Channel:
         return self  # A copy of a model runs on the same ranks.
@@ -71,6 +76,13 @@ class Channel:
         self.sets[self.next_block] = expert_set
         self.next_block += 1
         return self.next_block - 1
+
+    def register_copy(self, expert_set: Helpable, original: int) -> int:
+        """Its number leaves other models' as they are, since only some ranks may make a copy."""
+        self._copies[original % _COPY_STRIDE] += 1
+        block = original % _COPY_STRIDE + self._copies[original % _COPY_STRIDE] * _COPY_STRIDE
+        self.sets[block] = expert_set
+        return block
 
     def sync_header(
         self,
@@ -83,6 +95,7 @@ class Channel:
         When no backward pass will follow, ranks at different blocks take turns, and those that
         are done serve the rest.
         """
+        self._finish_telling()
         while True:
             headers, told, notes, trails = self._swap(header, counts, private)
             for rank, other in zip(self.ranks, headers, strict=True):
@@ -129,14 +142,33 @@ class Channel:
                 "init_process_group with a backend for this one",
             )
 
-    def fail(self, where: str, error: Exception) -> NoReturn:
-        """Raises `error` here, and its text on the ranks that are waiting in `sync_header`."""
+    def fail(self, where: str, error: Exception, *, wait: bool = True) -> NoReturn:
+        """Raises `error` here, and its text on the other ranks at their next `sync_header`.
+
+        Without `wait` it raises at once, for where the others may be in some other collective.
+        """
+        if vars(error).get("_ep_shared") == id(self):
+            raise error
         text = str(error)
         if not isinstance(error, ExpertParallelError):
             text = f"{where}: {type(error).__name__}: {text}"
+        vars(error)["_ep_shared"] = id(self)
+        self._finish_telling()
+        if wait:
+            self._tell(text)
+        else:
+            self._telling = threading.Thread(target=self._tell, args=[text], daemon=True)
+            self._telling.start()
+        raise error
+
+    def _tell(self, text: str) -> None:
         with contextlib.suppress(ExpertParallelError):
             self._swap(Header(FAILED, body=text), None, None)
-        raise error
+
+    def _finish_telling(self) -> None:
+        if self._telling is not None:
+            self._telling.join()
+            self._telling = None
 
     @contextlib.contextmanager
     def sharing_errors(self, where: str) -> Iterator[None]:

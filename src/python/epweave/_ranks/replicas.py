@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._compat.torch import devices_of
+from .._compat.torch import devices_of, timeout_of
 from .._errors import refusal
-from .layout import Layout
+from .layout import Layout, own_group
 
-_CHUNK = 1 << 22
+_CHUNK = 1 << 20
+
+# For a group, one on gloo that has at least its ranks. Objects that travel over NCCL go by way of
+# the current device, which may be every rank's first.
+_hosts: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 def make_alike(model: nn.Module, layout: Layout) -> None:
     """Leaves alone what is on the meta device or already distributed. Collective."""
     label = type(model).__name__
+    _open_host_group(layout)
     named = {
         name: tensor.data
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -49,12 +56,11 @@ def copy_from_first_rank(label: str, tensors: Sequence[Tensor], group: dist.Proc
 
 
 def differing(label: str, tensors: Sequence[Tensor], group: dist.ProcessGroup) -> list[bool]:
-    """Whether each tensor differs between the ranks. Collective."""
+    """Whether each tensor differs between the ranks. Collective over the stage."""
     if group.size() == 1:
         return [False] * len(tensors)
     shapes = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in tensors]).encode())
-    everyone: list[tuple[int, list[int]]] = [(0, [])] * group.size()
-    dist.all_gather_object(everyone, (shapes, [_checksum(t.data) for t in tensors]), group=group)
+    everyone = gather_objects((shapes, checksums(tensors)), group)
     if any(theirs != shapes for theirs, _ in everyone):
         raise refusal(
             label,
@@ -62,6 +68,23 @@ def differing(label: str, tensors: Sequence[Tensor], group: dist.ProcessGroup) -
             "Build the same model on every rank",
         )
     return [len(set(sums)) > 1 for sums in zip(*(sums for _, sums in everyone), strict=True)]
+
+
+def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    """The value of each rank of one of a layout's groups. Collective over the stage."""
+    host = _hosts.get(group, group)
+    values = [None] * host.size()
+    dist.all_gather_object(values, value, group=host)
+    return [values[dist.get_group_rank(host, r)] for r in dist.get_process_group_ranks(group)]
+
+
+def _open_host_group(layout: Layout) -> None:
+    host = _hosts.get(layout.data, layout.data if layout.pipelined else layout.world)
+    if dist.get_backend(host) != "gloo":
+        host = own_group(layout.grid.stages, timeout_of(layout.data), "gloo")
+    for group in (layout.data, layout.batch, layout.tensor and layout.tensor.group):
+        if group is not None and group is not host:
+            _hosts[group] = host
 
 
 def comm_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
@@ -74,13 +97,27 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _checksum(tensor: Tensor) -> int:
-    if not tensor.numel():
-        return 0
-    words = as_bytes(tensor)
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Of the bits of each. It waits once for each device."""
+    sums = [0] * len(tensors)
+    for device in dict.fromkeys(tensor.device for tensor in tensors):
+        here = [
+            at for at, tensor in enumerate(tensors) if tensor.device == device and tensor.numel()
+        ]
+        longest = max((tensors[at].nbytes for at in here), default=0)
+        # Weighted by position, so that two permutations of the same values differ.
+        odd = torch.arange(1, 2 * min(longest, _CHUNK) + 1, 2, dtype=torch.int32, device=device)
+        found = [_checksum(tensors[at].detach(), odd) for at in here]
+        for at, value in zip(here, torch.stack(found).tolist() if found else (), strict=True):
+            sums[at] = value
+    return sums
+
+
+def _checksum(tensor: Tensor, odd: Tensor) -> Tensor:
+    words = as_bytes(tensor.contiguous())
     if tensor.element_size() > 1:
         words = words.view(torch.int32 if tensor.element_size() >= 4 else torch.int16)
-    # Weighted by position, so that two permutations of the same values differ.
-    odd = torch.arange(1, 2 * min(len(words), _CHUNK), 2, dtype=torch.int32, device=words.device)
-    chunks = enumerate(words.split(_CHUNK), 1)
-    return int(sum((chunk * odd[: len(chunk)]).sum() * number for number, chunk in chunks))
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for number, chunk in enumerate(words.split(_CHUNK), 1):
+        total.add_((chunk * odd[: len(chunk)]).sum(), alpha=number)
+    return total

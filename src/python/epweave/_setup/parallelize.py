@@ -25,6 +25,9 @@ from .._experts.expert_set import ExpertSet
 from .._experts.listed_set import ListedSet
 from .._experts.stacked_set import StackedSet
 from .._guards.generation import serve_until_all_finish
+from .._guards.lengths import LengthCheck
+from .._guards.replica_checks import ReplicaChecks
+from .._guards.shard_state import ShardState, take_whole_weights
 from .._guards.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 from .._parallel_model import DENSE_STAGE
 from .._ranks.layout import Layout, mesh_of, world_layout, world_size
@@ -33,6 +36,7 @@ from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
 from .._sharding.weights import named_tensors
 from .._training.dense import sum_over_the_sequence
+from .._training.gradients import GradientSync
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
 from .freshness import check_current
 from .in_memory import MemoryRewrite, rewritten_in_memory
@@ -122,6 +126,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     sets: dict[int, ExpertSet] = {}
     done: set[int] = set()
     findings: dict[Hashable, Any] = {}
+    names = {id(f): [name for name, *_ in f.weights.claims(p) if f.is_listed] for f, p in placed}
     for f, placement in placed:
         f.weights.shard(placement, channel.rank, done)
         sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
@@ -130,6 +135,12 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
         _turn_on(block, layout, sets, declared.get(block.name))
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
+    checks = ReplicaChecks.of(model)
+    for key, expert_set in sets.items():
+        checks.accept_experts(expert_set)
+        ShardState(expert_set, names[key], checks)
+    model.register_load_state_dict_pre_hook(take_whole_weights)
+    GradientSync.install(model)
     hide_from_wrappers(model, list(sets.values()))
     serve_until_all_finish(model, channel)
     return model
@@ -153,6 +164,7 @@ def _turn_on(
         if isinstance(expert_set, StackedSet) and declared is None and layout.channel.size > 1:
             expert_set.weights.guard.cover(block.module)
     boundary.on_entry.append(partial(check_wrappers, block.label, own))
+    boundary.on_entry += [LengthCheck(s) for s in own if isinstance(s, StackedSet)]
     if layout.sequence_parallel and layout.tensor is not None:
         size = layout.tensor.size
         boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))

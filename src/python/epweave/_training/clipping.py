@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -11,30 +12,38 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.torch import multiply_all, norms_of
 from .._errors import refusal
-from .._parallel_model import ParallelModel, expert_parameters
+from .._parallel_model import ParallelModel, expert_parameters, reshard
 from .._ranks.replicas import comm_device
 
 
 @torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+def clip_grad_norm_(
+    model: nn.Module,
+    max_norm: float,
+    norm_type: float = 2.0,
+    *,
+    parameters: Iterable[Tensor] | None = None,
+) -> Tensor:
     """Scales gradients in place so that the whole model's norm is at most `max_norm`.
 
-    Every rank calls this, after `reduce_gradients`, and gets the same norm from before clipping.
+    Every rank calls this, and gets the same norm from before clipping. With `parameters`, only
+    those count; any that are not the model's are taken to be alike on every rank.
     """
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise refusal("clip_grad_norm_", f"norm_type is {norm_type}", "Use a positive one, or inf")
     layout = ParallelModel.of(model).layout
+    reshard(model)
     experts = expert_parameters(model)
     stage = layout.data.size()
 
     # Gradients by the number of ranks that hold a copy, and by what foreach kernels need alike.
     alike: dict[tuple[int, torch.device, torch.dtype], list[Tensor]] = {}
-    for parameter in model.parameters():
+    for parameter in model.parameters() if parameters is None else parameters:
         gradient, shards = parameter.grad, layout.channel.size if parameter in experts else 1
         if isinstance(gradient, DTensor):
             axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-            shards = math.prod(size for size, placement in axes if not placement.is_replicate())
+            shards *= math.prod(size for size, placement in axes if not placement.is_replicate())
             gradient = gradient.to_local()
         if gradient is not None and gradient.is_sparse:
             parameter.grad = gradient.coalesce()

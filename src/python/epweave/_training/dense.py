@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,40 +10,23 @@ from torch.distributed.tensor import DTensor
 
 from .._errors import refusal
 from .._ranks.layout import Layout
-from .._ranks.replicas import differing
-
-Average = Callable[[Sequence[Tensor], dist.ProcessGroup], None]
 
 
-def reduce_dense(
-    model: nn.Module, layout: Layout, dense: dict[str, Tensor], average: Average
-) -> None:
-    """Averages each gradient over the ranks of the stage that its own mesh does not cover."""
-    dense = {name: parameter for name, parameter in dense.items() if parameter.requires_grad}
-    if layout.sequence_parallel:
-        _check_sequence_parallel(model, dense)
-    plain = {name: p for name, p in dense.items() if not isinstance(p, DTensor)}
-    _check_same_start(model, layout, plain)
-    average(list(plain.values()), layout.data)
-
-    by_mesh: dict[object, dict[str, DTensor]] = {}
+def averaging_groups(
+    layout: Layout, dense: dict[str, nn.Parameter]
+) -> dict[int, dist.ProcessGroup | None]:
+    """By each parameter's id, the ranks of the stage that its own mesh does not cover."""
+    groups: dict[int, dist.ProcessGroup | None] = {}
+    by_mesh: dict[int, dist.ProcessGroup | None] = {}
     for name, parameter in dense.items():
         if isinstance(parameter, DTensor):
-            by_mesh.setdefault(parameter.device_mesh, {})[name] = parameter
-    for named in by_mesh.values():
-        group = _uncovered(layout, *next(iter(named.items())))
-        parts = [_local_part(parameter) for parameter in named.values()]
-        if group is not None:
-            average(parts, group)
-        for parameter, part in zip(named.values(), parts, strict=True):
-            if parameter.grad is None and part.grad is not None:
-                parameter.grad = DTensor.from_local(
-                    part.grad,
-                    parameter.device_mesh,
-                    parameter.placements,
-                    shape=parameter.shape,
-                    stride=parameter.stride(),
-                )
+            mesh = id(parameter.device_mesh)
+            if mesh not in by_mesh:
+                by_mesh[mesh] = _uncovered(layout, name, parameter)
+            groups[id(parameter)] = by_mesh[mesh]
+        else:
+            groups[id(parameter)] = layout.data
+    return groups
 
 
 def sum_over_the_sequence(label: str, block: nn.Module, size: int) -> None:
@@ -74,17 +56,6 @@ def _is_tensor_parallel(parameter: Tensor) -> bool:
     return isinstance(parameter, DTensor) and "tp" in (parameter.device_mesh.mesh_dim_names or ())
 
 
-def _local_part(parameter: DTensor) -> Tensor:
-    """A stand-in whose gradient is the memory of this rank's part of the parameter's."""
-    part = parameter.to_local().detach().requires_grad_()
-    gradient = parameter.grad
-    if isinstance(gradient, DTensor):
-        if gradient.placements != parameter.placements:  # A sum that is still pending, say.
-            gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
-        part.grad = gradient.to_local()
-    return part
-
-
 def _uncovered(layout: Layout, name: str, parameter: DTensor) -> dist.ProcessGroup | None:
     ranks = sorted(parameter.device_mesh.mesh.flatten().tolist())
     names = parameter.device_mesh.mesh_dim_names or ()
@@ -110,7 +81,7 @@ def _uncovered(layout: Layout, name: str, parameter: DTensor) -> dist.ProcessGro
     )
 
 
-def _check_sequence_parallel(model: nn.Module, dense: dict[str, Tensor]) -> None:
+def check_sequence_parallel(model: nn.Module, dense: dict[str, nn.Parameter]) -> None:
     blocks = (module for module in model.modules() if "_ep_boundary" in vars(module))
     inside = {id(parameter) for block in blocks for parameter in block.parameters()}
     for name, parameter in dense.items():
@@ -121,19 +92,3 @@ def _check_sequence_parallel(model: nn.Module, dense: dict[str, Tensor]) -> None
                 "sequence or only this rank's part",
                 "Give its module a style on the mesh's `tp` axis, such as SequenceParallel",
             )
-
-
-def _check_same_start(model: nn.Module, layout: Layout, plain: dict[str, Tensor]) -> None:
-    """Once, for what `parallelize` has not seen: adapters and new heads start at random."""
-    names = tuple(plain)
-    if vars(model).get("_ep_checked") == names:
-        return
-    differs = differing(type(model).__name__, list(plain.values()), layout.data)
-    for name, different in zip(names, differs, strict=True):
-        if different:
-            raise refusal(
-                f"`{name}`",
-                "it has different values on different ranks",
-                "Add it before calling parallelize, or seed every rank alike before creating it",
-            )
-    vars(model)["_ep_checked"] = names

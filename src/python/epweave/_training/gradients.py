@@ -1,99 +1,156 @@
-"""Turns each rank's gradients into those of one process taking the mean of all ranks' losses."""
+"""Makes gradients those of one process by the time that `backward()` returns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._experts.expert_set import ExpertSet
-from .._parallel_model import ParallelModel
-from .._ranks.channel import Header
-from .._ranks.replicas import comm_device
-from .dense import reduce_dense
+from .._compat.torch import is_in_backward
+from .._compat.training import gradient_hooks
+from .._guards.replica_checks import ReplicaChecks
+from .._parallel_model import ParallelModel, sharded_parameters
+from .averaging import mark_reduced
+from .backward_end import at_end_of_backward, forget_failed_passes
+from .ddp import DdpWatch
+from .overflow import all_finite, spoil
+from .reduction import reduce_what_is_left
 
-_BUCKET_BYTES = 16 << 20
-_ALONE_BYTES = 1 << 20  # Above this, copying into a bucket costs more than a collective saves.
+_KEY = "_ep_gradients"
+_numbers = itertools.count()
 
 
-@torch.no_grad()
 def reduce_gradients(model: nn.Module) -> None:
-    """Call on every rank, after the last backward pass and before the optimizer's step.
+    """Does what `backward()` has left, if anything. Every rank calls this.
 
-    A gradient stays None only if it is None on every rank that could have contributed to it.
+    That is gradients which were assigned, deferred by `no_sync`, or outside the module that was
+    given to `parallelize`. One stays None only if it is None on every rank that could add to it.
     """
-    layout, sets = ParallelModel.of(model)
-    experts: dict[Tensor, ExpertSet] = {}
-    slices = []
-    for expert_set in sets:
-        for shard in expert_set.weights.local_shards():
-            if isinstance(shard.tensor, nn.Parameter) and shard.tensor not in experts:
-                experts[shard.tensor] = expert_set
-                if shard.full_shape is not None:
-                    slices.append(shard.tensor)
-
-    # One process gives a stacked weight one gradient, with zeros for its idle experts.
-    header = Header("reduce_gradients", body=[part.grad is not None for part in slices])
-    everyone = [other.body for other in layout.channel.sync_header(header).headers if other]
-    for part, *used in zip(slices, *everyone, strict=True):
-        if part.grad is None and any(used):
-            part.grad = torch.zeros_like(part)
-
-    dense: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p not in experts}
-    reduce_dense(model, layout, dense, average)
-    if layout.replicas is not None:
-        average(list(experts), layout.replicas)
-    # An expert has already summed over every rank of its group.
-    for parameter, expert_set in experts.items():
-        gradient = parameter.grad
-        if gradient is not None and id(gradient) not in expert_set.averaged:
-            expert_set.averaged[id(gradient)] = gradient.div_(layout.channel.size)
+    parallel = ParallelModel.of(model)
+    # Another expert group may have more batches to accumulate, each of which needs this one.
+    while reduce_what_is_left(model, parallel, in_backward=False):
+        pass
+    if parallel.layout.pipelined:  # The stages do not meet at the end of a backward pass.
+        trained = [p for p in sharded_parameters(model).values() if p.requires_grad]
+        finite = all_finite(p.grad for p in trained if p.grad is not None)
+        if not all(parallel.layout.from_everyone(finite)):
+            spoil(trained)
 
 
-def average(parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-    """Averages gradients over ranks that all hold these parameters. Collective."""
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    if not parameters or group.size() == 1:
-        return
-    used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.uint8)
-    used = used.to(comm_device(group, used.device))
-    dist.all_reduce(used, dist.ReduceOp.MAX, group=group)
-    gradients = []
-    for parameter, anywhere in zip(parameters, used.tolist(), strict=True):
-        if anywhere:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            elif parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-            gradients.append(parameter.grad)
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Backward passes inside this leave each rank's gradients unaveraged, as in DDP's `no_sync`.
 
-    pending = []
-    for bucket in _buckets(gradients):
-        in_place = len(bucket) == 1 and bucket[0].is_contiguous()
-        flat = bucket[0] if in_place else torch.cat([gradient.flatten() for gradient in bucket])
-        # Dividing first keeps a half-precision sum in range.
-        work = dist.all_reduce(flat.div_(group.size()), group=group, async_op=True)
-        pending.append((work, flat, [] if in_place else bucket))
-    for work, flat, bucket in pending:
-        work.wait()
-        if bucket:
-            for gradient, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
-                gradient.copy_(part.view_as(gradient))
+    The next one outside it, or `reduce_gradients`, averages all that has accumulated.
+    """
+    ParallelModel.of(model)
+    with contextlib.ExitStack() as stack:
+        for sync in GradientSync.all_in(model):
+            stack.callback(setattr, sync, "deferred", sync.deferred)
+            sync.deferred = True
+        for module in model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                stack.enter_context(module.no_sync())
+        yield
 
 
-def _buckets(gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    filling: dict[object, tuple[list[Tensor], int]] = {}
-    for gradient in gradients:
-        if gradient.nbytes >= _ALONE_BYTES:
-            yield [gradient]
-            continue
-        key = gradient.device, gradient.dtype
-        bucket, size = filling.pop(key, ([], 0))
-        bucket.append(gradient)
-        if size + gradient.nbytes >= _BUCKET_BYTES:
-            yield bucket
-        else:
-            filling[key] = bucket, size + gradient.nbytes
-    yield from (bucket for bucket, _ in filling.values())
+class GradientSync:
+    """Hears of a backward pass from the exchanges and the parameters, and reduces at its end."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.parallel = ParallelModel.of(model)
+        self.deferred = False
+        self.take_unused: Callable[[], set[int]] = set  # See `reduce_what_is_left`.
+        self._number = next(_numbers)
+        self._ddp = DdpWatch()
+        self._in_forward = False
+
+    @classmethod
+    def install(cls, model: nn.Module) -> None:
+        sync = vars(model)[_KEY] = cls(model)
+        model.register_forward_pre_hook(sync._before_forward)
+        # Wrappers such as PEFT's call `forward` itself, and pass the model's hooks by.
+        boundaries = filter(None, (vars(module).get("_ep_boundary") for module in model.modules()))
+        for boundary in itertools.islice(boundaries, 1):
+            boundary.on_entry.append(sync._before_first_block)
+        for expert_set in sync.parallel.sets:
+            expert_set.before_backward.append(sync.note_backward)
+        sync._hook_parameters()
+
+    @classmethod
+    def all_in(cls, model: nn.Module) -> list[GradientSync]:
+        return [vars(module)[_KEY] for module in model.modules() if _KEY in vars(module)]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _number=next(_numbers), deferred=False)
+
+    def note_backward(self) -> None:
+        at_end_of_backward(self._number, self._finish)
+
+    @torch.compiler.disable
+    def _before_forward(self, *_: Any) -> None:
+        self._in_forward = True
+        if torch.is_grad_enabled():
+            self._prepare()
+
+    def _before_first_block(self) -> None:
+        was_told, self._in_forward = self._in_forward, False
+        # Reentrant checkpointing turns gradients off here.
+        if not was_told and (self.model.training or torch.is_grad_enabled()):
+            self._prepare()
+
+    def _prepare(self) -> None:
+        if not is_in_backward():
+            forget_failed_passes()
+            self._ddp.note_forward()
+            self._hook_parameters()
+
+    def _hook_parameters(self) -> None:
+        """Again for each pass: adapters, FSDP2 and unfreezing all bring new ones."""
+        hook = _Accumulated(self)
+        for parameter in sharded_parameters(self.model).values():
+            trains = parameter.requires_grad and parameter.is_leaf
+            if trains and hook not in gradient_hooks(parameter):
+                parameter.register_post_accumulate_grad_hook(hook)
+
+    def _finish(self) -> None:
+        if self._ddp.defers:
+            return
+        if self._ddp.broadcasts_buffers:
+            ReplicaChecks.of(self.model).buffers_follow_rank_0 = True
+        by_ddp, is_done = self._ddp.note_backward()
+        if not self.deferred:
+            skipped = set(map(id, by_ddp))
+            reduce_what_is_left(
+                self.model,
+                self.parallel,
+                in_backward=True,
+                skipped=skipped,
+                unused=self.take_unused(),
+            )
+        for parameter in by_ddp if is_done else ():
+            if parameter.grad is not None:
+                mark_reduced(parameter.grad)
+
+
+class _Accumulated:
+    """Holds its target weakly, since the collector cannot see a cycle through autograd."""
+
+    def __init__(self, sync: GradientSync) -> None:
+        self.sync = weakref.ref(sync)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Accumulated) and other.sync is self.sync
+
+    def __hash__(self) -> int:
+        return id(self.sync)
+
+    def __call__(self, _: Tensor) -> None:
+        if (sync := self.sync()) is not None:
+            sync.note_backward()
