@@ -165,7 +165,9 @@ def main(turns=15, cases=("wide", "narrow", "listed")):
     for case in cases:
         is_listed = case == "listed"  # Release 4 keeps its experts in a ModuleList.
         shape, names = ("wide", []) if is_listed else (case, peers)
-        library = os.environ["EPWEAVE_TRANSFORMERS_4" if is_listed else "EPWEAVE_TRANSFORMERS_NEWEST"]
+        library = os.environ[
+            "EPWEAVE_TRANSFORMERS_4" if is_listed else "EPWEAVE_TRANSFORMERS_NEWEST"
+        ]
         title = "{} {} experts of width {}, top-{}".format(
             SHAPES[shape][0], "listed" if is_listed else "stacked", *SHAPES[shape][1:]
         )

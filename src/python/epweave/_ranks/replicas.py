@@ -82,7 +82,12 @@ def _open_host_group(layout: Layout) -> None:
     host = _hosts.get(layout.data, layout.data if layout.pipelined else layout.world)
     if dist.get_backend(host) != "gloo":
         host = own_group(layout.grid.stages, timeout_of(layout.data), "gloo")
-    for group in (layout.data, layout.batch, layout.replicas, layout.tensor and layout.tensor.group):
+    for group in (
+        layout.data,
+        layout.batch,
+        layout.replicas,
+        layout.tensor and layout.tensor.group,
+    ):
         if group is not None and group is not host:
             _hosts[group] = host
 

@@ -55,6 +55,10 @@ class _Expand(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         return None, None if grad is None else ctx.row_map.reduce(grad)
 
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor) -> Any:
+        return ctx.row_map.expand(tangent)  # The exchange then says why it goes no further.
+
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
