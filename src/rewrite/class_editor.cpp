@@ -186,19 +186,25 @@ Change ClassEditor::apply(const BlockContract& block) const {
   check_names_are_free();
   Change change;
   change.hand_edit = header_.edited();
-  header_.write(block, change.edits);
+  bool regenerated = false;
   for (const MethodContract& contract : block.methods) {
     const FunctionInfo& method = method_for(contract);
     const std::string name = name_for_original(method);
     const Wrapper fresh = wrapper_for(method, contract, name);
     const Split* split = split_of(method.name);
     if (split == nullptr) {
+      regenerated = true;
       change.edits.push_back(split_function(index_, method, fresh, name));
       continue;
     }
     check_undecorated(*split);
     const Freshness state = freshness(index_, *split, &fresh);
     if (state == Freshness::kCurrent) continue;
+    if (state == Freshness::kOldMarker) {
+      change.edits.push_back(replace_marker(*split, fresh));
+      continue;
+    }
+    regenerated = true;
     if (state == Freshness::kEdited) change.hand_edit = split->wrapper->node;
     change.edits.push_back(replace_wrapper(index_, *split, fresh));
     if (name != split->original->name) {
@@ -215,6 +221,10 @@ Change ClassEditor::apply(const BlockContract& block) const {
     check_unreferenced(index_, split, info_.definition->span, {});
     unsplit(index_, split, change.edits);
   }
+  // First, since the header and a wrapper can be inserted at one place.
+  std::vector<Edit> header;
+  header_.write(block, regenerated, header);
+  change.edits.insert(change.edits.begin(), header.begin(), header.end());
   change.settle(header_.exists() || !splits_.empty());
   return change;
 }

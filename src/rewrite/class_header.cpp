@@ -1,16 +1,16 @@
 #include "rewrite/class_header.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "contract/error.h"
 #include "rewrite/description.h"
 #include "rewrite/source_format.h"
+#include "rewrite/tool_comments.h"
+#include "rewrite/wrapper.h"
 #include "syntax/nodes.h"
 #include "text/lines.h"
 #include "text/strings.h"
-#include "text/word_search.h"
 
 namespace epweave {
 namespace {
@@ -33,10 +33,10 @@ std::string_view assigned_text(const Node& statement) {
   return unparenthesized(assignment_in(statement)->get("right")).text;
 }
 
-bool uses_torchscript(std::string_view masked) {
-  static const std::array<std::string, 2> signs{"jit.script", "ScriptModule"};
-  return contains_any_word(masked, signs);
-}
+// Type checkers allow any use of NotImplemented, and it needs no import.
+constexpr std::string_view kPlaceholder = "NotImplemented";
+
+std::string boundary_line() { return concat(format::kBoundary, " = ", kPlaceholder); }
 
 }  // namespace
 
@@ -62,10 +62,13 @@ ClassHeader::ClassHeader(const SourceIndex& index, const ClassInfo& info)
             ? statement->text.find(format::kToggle) != std::string_view::npos
             : is_one_of(name, {format::kToggle, format::kVersionAttribute,
                                format::kRegionsAttribute, format::kBoundariesAttribute});
-    if (ours && version != body.end()) {
+    const bool placeholder = name == format::kBoundary && assigned_text(*statement) == kPlaceholder;
+    if ((ours || placeholder) && version != body.end()) {
       statements_.push_back(statement);
     } else if (name == kConstants) {
       own_constants_ = statement;
+    } else if (statement->text.starts_with(format::kBoundary)) {
+      own_boundary_ = true;
     }
   }
 }
@@ -92,7 +95,7 @@ const Node* ClassHeader::edited() const {
     }
     const bool switched =
         assigned_name(*statement) == format::kToggle && assigned_text(*statement) != "False";
-    if (switched || !index_.comments_in(line.whole).empty()) return statement;
+    if (switched || !comments_of(index_, line.whole).plain.empty()) return statement;
   }
   return nullptr;
 }
@@ -100,8 +103,9 @@ const Node* ClassHeader::edited() const {
 std::vector<std::string> ClassHeader::lines_for(const BlockContract& block) const {
   std::vector<std::string> lines = description_lines(block, "");
   lines.insert(lines.begin(), concat(format::kToggle, " = False"));
+  if (!own_boundary_) lines.push_back(boundary_line());
   // TorchScript skips the EP branch only if it knows that the toggle is constant.
-  if (uses_torchscript(index_.masked())) {
+  if (uses_torchscript(index_)) {
     lines.push_back(own_constants_ != nullptr
                         ? concat(kConstants, " = (*", kConstants, ", \"", format::kToggle, "\")")
                         : concat(kConstants, " = (\"", format::kToggle, "\",)"));
@@ -111,23 +115,47 @@ std::vector<std::string> ClassHeader::lines_for(const BlockContract& block) cons
 
 bool ClassHeader::says(const std::vector<std::string>& lines) const {
   std::string text;
-  for (const Node* statement : statements_) text += line_of(*statement).whole.of(index_.source());
+  for (const Node* statement : statements_) {
+    const Node& value = unparenthesized(assignment_in(*statement)->get("right"));
+    text += concat(assigned_name(*statement), '=', without_comments(index_, value.span));
+  }
   return same_description(text, join(lines, ""));
 }
 
-void ClassHeader::write(const BlockContract& block, std::vector<Edit>& edits) const {
+std::string ClassHeader::with_comments(const std::string& text) const {
+  Draft draft(index_, text);
+  // mypy holds a tuple to the length that it had in a base class, or on an earlier line.
+  const bool inherits = index_.lineage(*info_.definition).size() > 1;
+  for (const LogicalLine& line : draft.lines()) {
+    const std::string_view code = line.code.of(draft.index().masked());
+    const bool extends = own_constants_ != nullptr && code.starts_with(kConstants);
+    if (extends || (inherits && code.find('(') != std::string_view::npos)) {
+      draft.add(line, pragmas::kOtherType);
+    }
+  }
+  std::vector<Span> old;
+  old.reserve(statements_.size());
+  for (const Node* statement : statements_) old.push_back(line_of(*statement).whole);
+  draft.inherit(index_, old, {});
+  return draft.text();
+}
+
+void ClassHeader::write(const BlockContract& block, bool regenerated,
+                        std::vector<Edit>& edits) const {
   const std::vector<std::string> lines = lines_for(block);
-  if (says(lines)) return;
+  std::vector<std::string> untyped = lines;
+  std::erase(untyped, boundary_line());
+  if (says(lines) || (!regenerated && says(untyped))) return;
   const std::size_t class_line = info_.definition->header_line;
-  const Node* after = own_constants_ != nullptr && uses_torchscript(index_.masked())
-                          ? own_constants_
-                          : info_.docstring;
+  const Node* after =
+      own_constants_ != nullptr && uses_torchscript(index_) ? own_constants_ : info_.docstring;
   const LogicalLine& above = after != nullptr ? line_of(*after) : index_.lines()[class_line];
   const std::string_view newline = newline_near(index_.source(), above.code.end);
   std::string text;
   for (const std::string& line : lines) {
     text += concat(index_.indent_of(index_.lines()[class_line + 1]), line, newline);
   }
+  text = with_comments(text);
   if (exists()) {
     for (const Node* statement : statements_) {
       edits.push_back({line_of(*statement).whole, std::exchange(text, {})});

@@ -71,4 +71,9 @@ std::string FileEditor::original_text() {
   return apply_edits(index_.source(), std::move(edits));
 }
 
+std::string original_text_of(std::string_view source) {
+  const SourceIndex index(source);
+  return FileEditor(index).original_text();
+}
+
 }  // namespace epweave

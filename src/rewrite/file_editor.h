@@ -31,4 +31,7 @@ class FileEditor {
   std::map<const Definition*, std::unique_ptr<Editor>> editors_;
 };
 
+// Throws SourceError or Refusal.
+std::string original_text_of(std::string_view source);
+
 }  // namespace epweave

@@ -28,6 +28,13 @@ std::string original_name_for(const Definition& function) {
   return concat(function.name, format::kBoundSuffix);
 }
 
+std::string commented(const SourceIndex& index, const std::string& statements,
+                      std::string_view comment) {
+  Draft draft(index, statements);
+  for (const LogicalLine& line : draft.lines()) draft.add(line, comment);
+  return draft.text();
+}
+
 }  // namespace
 
 bool FunctionEditor::looks_rewritten(const SourceIndex& index, const Definition& definition) {
@@ -87,7 +94,8 @@ Wrapper FunctionEditor::wrapper_for(const BlockContract& block) const {
        .branch =
            print_branch(index_, function, block.methods.front(), layout, format::kBoundOriginal),
        .fallback = original_name_,
-       .arguments = forwarded_arguments(function, 0)});
+       .arguments = forwarded_arguments(function, 0),
+       .class_has_header = false});
 }
 
 std::string FunctionEditor::description_for(const BlockContract& block) const {
@@ -132,14 +140,15 @@ void FunctionEditor::bind_originals(std::vector<Edit>& edits) const {
     };
     if (std::erase_if(unused, current) > 0) continue;
     const LogicalLine& line = *install.line;
-    edits.push_back(
-        {{line.whole.begin, line.whole.begin},
-         concat(index_.indent_of(line),
-                Span{line.code.begin, install.attribute->span.begin}.of(source),
-                format::kBoundOriginal,
-                Span{install.attribute->span.end, install.function->span.begin}.of(source),
-                original_name_, Span{install.function->span.end, line.code.end}.of(source),
-                newline_near(source, line.code.end))});
+    const std::string binding = concat(
+        index_.indent_of(line), Span{line.code.begin, install.attribute->span.begin}.of(source),
+        format::kBoundOriginal,
+        Span{install.attribute->span.end, install.function->span.begin}.of(source), original_name_,
+        Span{install.function->span.end, line.code.end}.of(source),
+        newline_near(source, line.code.end));
+    // mypy does not look into a function that has no annotations.
+    const bool checked = line.depth == 0 || index_.masked().find("->") != std::string_view::npos;
+    edits.push_back({{line.whole.begin, line.whole.begin}, checked ? commented(index_, binding, pragmas::kNewMethod) : binding});
   }
   for (const Install& added : unused) edits.push_back({added.line->whole, ""});
 }
@@ -150,18 +159,20 @@ Change FunctionEditor::apply(const BlockContract& block) const {
   Wrapper fresh = wrapper_for(block);
   const std::string description = description_for(block);
   const std::string_view newline = newline_near(index_.source(), function_.node->span.begin);
+  fresh.text += concat(newline, newline, commented(index_, description, pragmas::kNewAttribute));
   if (!split_) {
-    fresh.text += concat(newline, newline, description);
     change.edits.push_back(split_function(index_, function_, fresh, original_name_));
   } else {
     check_undecorated(*split_);
     const Freshness state = freshness(index_, *split_, &fresh);
     if (state == Freshness::kEdited) change.hand_edit = function_.node;
     std::string described;
-    for (const LogicalLine& line : split_->trailer) described += line.whole.of(index_.source());
-    if (state != Freshness::kCurrent || !same_description(described, description)) {
-      fresh.text += concat(newline, newline, description);
+    for (const LogicalLine& line : split_->trailer)
+      described += without_comments(index_, line.code);
+    if (state > Freshness::kOldMarker || !same_description(described, description)) {
       change.edits.push_back(replace_wrapper(index_, *split_, fresh));
+    } else if (state == Freshness::kOldMarker) {
+      change.edits.push_back(replace_marker(*split_, fresh));
     }
   }
   bind_originals(change.edits);
@@ -192,7 +203,8 @@ void FunctionEditor::undo(std::vector<Edit>& edits) const {
     // If the user has since removed the install, this may be all that its block holds.
     const bool alone =
         std::ranges::find(installs_, added.line + 1, &Install::line) == installs_.end();
-    if (alone || !index_.comments_in({added.line->code.end, added.line->whole.end}).empty()) {
+    if (alone ||
+        !comments_of(index_, {added.line->code.end, added.line->whole.end}).plain.empty()) {
       throw Refusal(codes::kBrokenSplit, added.line->code.begin,
                     "this generated line has a comment, or has lost the line that it preceded");
     }

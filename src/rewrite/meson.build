@@ -11,5 +11,6 @@ library_sources += files(
   'layout.cpp',
   'split.cpp',
   'statement_printer.cpp',
+  'tool_comments.cpp',
   'wrapper.cpp',
 )

@@ -4,6 +4,7 @@
 
 #include "contract/error.h"
 #include "rewrite/source_format.h"
+#include "syntax/normal_form.h"
 #include "text/lines.h"
 #include "text/strings.h"
 
@@ -40,6 +41,33 @@ Edit trimmed(std::string_view source, Edit edit) {
   return {{edit.span.begin + same, edit.span.end}, edit.text.substr(same)};
 }
 
+// The comments for tools that this part was generated with, if its fingerprint shows that nothing
+// else in it has changed since. Either copy may have gained or lost some.
+std::optional<Pieces> copied_comments(const PartForm& wrapper, const PartForm& original,
+                                      std::string_view fingerprint) {
+  const Pieces& present = wrapper.comments.for_tools;
+  for (const Pieces& copied : {original.comments.for_tools, without_own_pragmas(present), present,
+                               shared(present, original.comments.for_tools), Pieces()}) {
+    if (wrapper.fingerprint(copied) == fingerprint) return copied;
+  }
+  return std::nullopt;
+}
+
+// The comments for tools in a wrapper that the user did not put there.
+Pieces generated_comments(const SourceIndex& index, const Split& split) {
+  const FunctionForm form = form_of(index, *split.wrapper);
+  const FunctionForm original = form_of(index, *split.original);
+  const Marker marker = split.marker.value_or(Marker());
+  const Pieces present = comments_of(index, generated_lines(index, split), marker.span).for_tools;
+  // Every wrapper is given one `no cover`, so any that does not meet it there is the user's.
+  const Pieces own = except(present, without_own_pragmas(present));
+  return merged(except(own, {normal_comment(pragmas::kNoCover)}),
+                merged(copied_comments(form.head, original.head, marker.head)
+                           .value_or(original.head.comments.for_tools),
+                       copied_comments(form.body, original.body, marker.body)
+                           .value_or(original.body.comments.for_tools)));
+}
+
 }  // namespace
 
 void check_split(const SourceIndex& index, const Split& split) {
@@ -67,13 +95,28 @@ void check_undecorated(const Split& split) {
 
 Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper* fresh) {
   const Span trailer{split.wrapper->definition->span.end, generated_lines(index, split).end};
-  if (!split.marker || !index.comments_in(trailer).empty()) return Freshness::kEdited;
+  if (!split.marker || !comments_of(index, trailer).plain.empty()) return Freshness::kEdited;
+  const Marker& marker = *split.marker;
   const FunctionForm form = form_of(index, *split.wrapper);
-  if (fresh != nullptr && form == fresh->form) return Freshness::kCurrent;
-  const bool head_intact = fingerprint(form.head) == split.marker->head ||
-                           form.head == form_of(index, *split.original).head;
-  const bool body_intact = fingerprint(form.body) == split.marker->body ||
-                           (fresh != nullptr && form.body == fresh->form.body);
+  const bool same_body = fresh != nullptr && form.body.matches(fresh->form.body);
+  const bool same = same_body && form.head.matches(fresh->form.head);
+  if (same && marker.head == fresh->form.head.fingerprint() &&
+      marker.body == fresh->form.body.fingerprint()) {
+    return Freshness::kCurrent;
+  }
+  if (same) {
+    const Pieces wanted =
+        merged(fresh->form.head.comments.for_tools, fresh->form.body.comments.for_tools);
+    const Pieces present = merged(form.head.comments.for_tools, form.body.comments.for_tools);
+    const bool same_comments =
+        except(wanted, present).empty() &&
+        except(without_own_pragmas(generated_comments(index, split)), wanted).empty();
+    return same_comments ? Freshness::kOldMarker : Freshness::kStale;
+  }
+  const FunctionForm original = form_of(index, *split.original);
+  const bool head_intact =
+      form.head.matches(original.head) || copied_comments(form.head, original.head, marker.head);
+  const bool body_intact = same_body || copied_comments(form.body, original.body, marker.body);
   return head_intact && body_intact ? Freshness::kStale : Freshness::kEdited;
 }
 
@@ -92,7 +135,23 @@ Edit split_function(const SourceIndex& index, const FunctionInfo& function, cons
 }
 
 Edit replace_wrapper(const SourceIndex& index, const Split& split, const Wrapper& wrapper) {
-  return trimmed(index.source(), {generated_lines(index, split), wrapper.text});
+  const Span old = generated_lines(index, split);
+  std::vector<Span> regions{old};
+  if (split.marker)
+    regions = {{old.begin, split.marker->span.begin}, {split.marker->span.end, old.end}};
+  Draft draft(index, wrapper.text);
+  draft.inherit(index, regions, generated_comments(index, split));
+  std::string text = draft.text();
+  if (split.marker) {
+    text.insert(text.find(wrapper.marker) + wrapper.marker.size(),
+                split.marker->addition.of(index.source()));
+  }
+  return trimmed(index.source(), {old, text});
+}
+
+Edit replace_marker(const Split& split, const Wrapper& wrapper) {
+  const Marker marker = split.marker.value_or(Marker());
+  return {{marker.span.begin, marker.addition.begin}, wrapper.marker};
 }
 
 void unsplit(const SourceIndex& index, const Split& split, std::vector<Edit>& edits) {

@@ -22,7 +22,12 @@ void check_split(const SourceIndex& index, const Split& split);
 // Throws Refusal if the original has a decorator, which the EP branch would bypass.
 void check_undecorated(const Split& split);
 
-enum class Freshness : std::uint8_t { kCurrent, kStale, kEdited };
+enum class Freshness : std::uint8_t {
+  kCurrent,
+  kOldMarker,  // Both copies were changed alike, or merged. Only the fingerprints are out of date.
+  kStale,
+  kEdited
+};
 
 // `fresh` is null when no wrapper can or should be generated now.
 Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper* fresh);
@@ -31,7 +36,9 @@ Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper*
 // lines are added, unless the body stands on the `def` line.
 Edit split_function(const SourceIndex& index, const FunctionInfo& function, const Wrapper& wrapper,
                     std::string_view new_name);
+// Keeps the comments for tools that the user added.
 Edit replace_wrapper(const SourceIndex& index, const Split& split, const Wrapper& wrapper);
+Edit replace_marker(const Split& split, const Wrapper& wrapper);
 // The exact inverse of split_function.
 void unsplit(const SourceIndex& index, const Split& split, std::vector<Edit>& edits);
 

@@ -1,9 +1,12 @@
 #include "rewrite/wrapper.h"
 
+#include <array>
+
 #include "contract/error.h"
+#include "rewrite/source_format.h"
 #include "rewrite/statement_printer.h"
-#include "syntax/encoding.h"
 #include "text/strings.h"
+#include "text/word_search.h"
 
 namespace epweave {
 namespace {
@@ -21,17 +24,28 @@ std::string signature(const SourceIndex& index, const FunctionInfo& function,
                 one_line ? layout.newline : "");
 }
 
-FunctionForm parse_wrapper(const SourceIndex& index, const FunctionInfo& function,
-                           const std::string& text) {
-  const bool indented = !index.indent_of(index.lines()[function.definition->header_line]).empty();
-  const std::string file =
-      concat("# coding: ", declared_encoding(index.source()), indented ? "\nif 1:\n" : "\n", text);
-  try {
-    const SourceIndex alone(file);
-    return form_of(alone, alone.function_info(alone.definitions().front()));
-  } catch (const SourceError& error) {
-    throw Refusal(error.code() == codes::kLimit ? codes::kLimit : codes::kSelfCheck,
-                  function.node->span.begin, concat("in the generated wrapper, ", error.what()));
+bool is_typed(const Node* annotation) {
+  return annotation != nullptr && annotation->text != "Any" && !annotation->text.ends_with(".Any");
+}
+
+// So that the branch costs nothing in coverage, or under mypy's strictest settings.
+void add_pragmas(Draft& draft, const SourceIndex& file, const FunctionInfo& function,
+                 const WrapperParts& parts) {
+  const bool typed_result = is_typed(function.node->find("return_type"));
+  const bool unknown_boundary =
+      !parts.class_has_header && is_typed(function.parameters.front().node->find("type"));
+  const std::string_view returns_any =
+      typed_result && uses_torchscript(file) ? pragmas::kScriptedReturnsAny : pragmas::kReturnsAny;
+  draft.add(draft.lines()[function.docstring != nullptr ? 2 : 1], pragmas::kNoCover);
+  for (const LogicalLine& line : draft.lines().subspan(1)) {
+    const std::string_view code = line.code.of(draft.index().masked());
+    const auto has = [&](std::string_view part) {
+      return code.find(part) != std::string_view::npos;
+    };
+    if (unknown_boundary && has(format::kBoundary)) draft.add(line, pragmas::kUnknownBoundary);
+    if (typed_result && code.starts_with("return ") && (has(".finish(") || has(".declared("))) {
+      draft.add(line, returns_any);
+    }
   }
 }
 
@@ -46,11 +60,24 @@ Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, con
   const std::string body =
       concat(indent, "if ", parts.condition, ':', layout.newline, parts.branch, indent,
              layout.call(indent, "return " + parts.fallback, parts.arguments), layout.newline);
-  Wrapper wrapper;
-  wrapper.form = parse_wrapper(index, function, head + body);
-  wrapper.text =
-      concat(head, indent, marker_text(parts.original, wrapper.form), layout.newline, body);
-  return wrapper;
+  try {
+    Draft draft(index, head + body);
+    const SourceIndex& alone = draft.index();
+    Wrapper wrapper;
+    wrapper.form = form_of(alone, alone.function_info(alone.definitions().front()));
+    wrapper.marker = marker_text(parts.original, wrapper.form);
+    add_pragmas(draft, index, function, parts);
+    wrapper.text = draft.text().insert(head.size(), concat(indent, wrapper.marker, layout.newline));
+    return wrapper;
+  } catch (const SourceError& error) {
+    throw Refusal(error.code() == codes::kLimit ? codes::kLimit : codes::kSelfCheck,
+                  function.node->span.begin, concat("in the generated wrapper, ", error.what()));
+  }
+}
+
+bool uses_torchscript(const SourceIndex& index) {
+  static const std::array<std::string, 2> signs{"jit.script", "ScriptModule"};
+  return contains_any_word(index.masked(), signs);
 }
 
 std::vector<std::string> forwarded_arguments(const FunctionInfo& function, std::size_t skipped) {

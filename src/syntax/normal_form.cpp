@@ -172,17 +172,6 @@ std::string normal_type_parameters(const SourceIndex& index, const Node& functio
   return without(between.of(index.source()), ",\"'");
 }
 
-std::string normal_comments(const SourceIndex& index, Span span, Span except) {
-  std::vector<std::string> pieces;
-  for (const Span comment : index.comments_in(span)) {
-    if (comment == except) continue;
-    for (const char byte : without(comment.of(index.source()), "")) {
-      if (byte == '#') pieces.emplace_back();
-      pieces.back() += byte;
-    }
-  }
-  std::ranges::sort(pieces);
-  return join(pieces, "");
-}
+std::string normal_comment(std::string_view piece) { return without(piece, ""); }
 
 }  // namespace epweave

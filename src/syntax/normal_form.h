@@ -13,7 +13,7 @@ std::string normal_form(const SourceIndex& index, const Node& node);
 
 std::string normal_type_parameters(const SourceIndex& index, const Node& function);
 
-// Likewise for the comments in a span, which formatters move, join and respace.
-std::string normal_comments(const SourceIndex& index, Span span, Span except = {});
+// Likewise for a comment, from one `#` to the next.
+std::string normal_comment(std::string_view piece);
 
 }  // namespace epweave

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <span>
-#include <unordered_map>
 
+#include "text/align.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -39,50 +39,16 @@ struct LineChange {
   std::vector<std::string> added;
 };
 
-void add_change(std::vector<LineChange>& changes, std::size_t begin, PatchLines before,
-                PatchLines after) {
-  for (; !before.empty() && !after.empty() && before.front() == after.front(); ++begin) {
-    before = before.subspan(1);
-    after = after.subspan(1);
-  }
-  while (!before.empty() && !after.empty() && before.back() == after.back()) {
-    before = before.first(before.size() - 1);
-    after = after.first(after.size() - 1);
-  }
-  if (before.empty() && after.empty()) return;
-  if (changes.empty() || changes.back().end != begin) changes.push_back({begin, begin, {}});
-  changes.back().end += before.size();
-  changes.back().added.insert(changes.back().added.end(), after.begin(), after.end());
-}
-
-// A refreshed wrapper is one large edit that keeps most lines. Lines that occur once on each side
-// anchor the comparison, so that the patch shows only what differs.
-void add_changes(std::vector<LineChange>& changes, std::size_t begin, PatchLines before,
+// A refreshed wrapper is one large edit that keeps most lines. The patch shows only what differs.
+void add_changes(std::vector<LineChange>& changes, std::size_t first, PatchLines before,
                  PatchLines after) {
-  struct Occurrences {
-    std::size_t before = 0;
-    std::size_t after = 0;
-    std::size_t position_after = 0;
-  };
-  std::unordered_map<std::string_view, Occurrences> seen;
-  for (const std::string_view line : before) ++seen[line].before;
-  for (std::size_t i = 0; i < after.size(); ++i) {
-    const auto found = seen.find(after[i]);
-    if (found == seen.end()) continue;
-    ++found->second.after;
-    found->second.position_after = i;
+  for (const Difference& difference : differences(before, after)) {
+    const std::size_t begin = first + difference.before.begin;
+    if (changes.empty() || changes.back().end != begin) changes.push_back({begin, begin, {}});
+    changes.back().end += difference.before.size();
+    const PatchLines added = after.subspan(difference.after.begin, difference.after.size());
+    changes.back().added.insert(changes.back().added.end(), added.begin(), added.end());
   }
-  std::size_t old_done = 0;
-  std::size_t new_done = 0;
-  for (std::size_t i = 0; i < before.size(); ++i) {
-    const Occurrences& line = seen[before[i]];
-    if (line.before != 1 || line.after != 1 || line.position_after < new_done) continue;
-    add_change(changes, begin + old_done, before.subspan(old_done, i - old_done),
-               after.subspan(new_done, line.position_after - new_done));
-    old_done = i + 1;
-    new_done = line.position_after + 1;
-  }
-  add_change(changes, begin + old_done, before.subspan(old_done), after.subspan(new_done));
 }
 
 std::vector<LineChange> line_changes(std::string_view source, PatchLines lines,

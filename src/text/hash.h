@@ -20,4 +20,9 @@ inline std::string hex_digits(std::uint64_t value, unsigned count) {
   return digits;
 }
 
+inline std::string percent_escape(char byte) {
+  const auto value = static_cast<unsigned char>(byte);
+  return {'%', "0123456789ABCDEF"[value / 16], "0123456789ABCDEF"[value % 16]};
+}
+
 }  // namespace epweave

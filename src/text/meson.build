@@ -1,4 +1,5 @@
 library_sources += files(
+  'align.cpp',
   'diff.cpp',
   'edit.cpp',
   'lines.cpp',

@@ -248,7 +248,6 @@ def test_a_fixer_that_changes_both_copies_does_no_harm(project):
     tool(project, *fix)
     tool(project, "ruff", "format", "--no-cache")
     assert project.read().count("int | None") == 2
-    project.ok("rewrite", "--check")
     project.replace("scale = 2", "scale = 3", last=True)
     project.ok("rewrite")
     assert project.read().count("scale = 3") == 2
