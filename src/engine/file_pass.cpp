@@ -28,11 +28,6 @@ std::vector<Patch> patches_for(const Request& request, const BlockContract& bloc
   return patches;
 }
 
-std::string original_text_of(const std::string& source) {
-  const SourceIndex index(source);
-  return FileEditor(index).original_text();
-}
-
 }  // namespace
 
 FilePass::FilePass(std::string_view source, const RuleSet& rules, const RewriteOptions& options,
@@ -56,12 +51,8 @@ SourceOutcome FilePass::run() && {
   for (const Definition* definition : blocks) process(*definition);
   if (options_.records != nullptr) report_missing_definitions();
 
-  const auto failed = [&] {
-    return std::ranges::find(outcome_.findings, Severity::kError, &Finding::severity) !=
-           outcome_.findings.end();
-  };
-  if (!outcome_.edits.empty() && !failed()) check_result();
-  if (failed()) outcome_.edits.clear();
+  if (!outcome_.edits.empty() && !outcome_.failed()) check_result();
+  if (outcome_.failed()) outcome_.edits.clear();
   return std::move(outcome_);
 }
 

@@ -1,4 +1,7 @@
 library_sources += files(
+  'conflicts.cpp',
   'file_pass.cpp',
+  'notebook.cpp',
+  'notebook_cells.cpp',
   'rewriter.cpp',
 )

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "contract/error.h"
+#include "engine/conflicts.h"
 #include "engine/file_pass.h"
 #include "rewrite/source_format.h"
 #include "syntax/encoding.h"
@@ -25,14 +26,9 @@ bool passes_prefilter(std::string_view source, const RuleSet& rules, Direction d
          contains_any_word(source, generated);
 }
 
-SourceOutcome run_pass(std::string_view source, const RuleSet& rules, const RewriteOptions& options,
-                       Direction direction, const Requests& requests) {
-  const bool asked_for = std::ranges::any_of(requests, [&](const auto& request) {
-    const std::string_view name = request.first;
-    return options.records != nullptr ||
-           source.find(name.substr(name.rfind('.') + 1)) != std::string_view::npos;
-  });
-  if (!asked_for && !passes_prefilter(source, rules, direction)) return {};
+SourceOutcome run_checked(std::string_view source, const RuleSet& rules,
+                          const RewriteOptions& options, Direction direction,
+                          const Requests& requests) {
   try {
     return FilePass(source, rules, options, direction, requests).run();
   } catch (const SourceError& error) {
@@ -43,7 +39,36 @@ SourceOutcome run_pass(std::string_view source, const RuleSet& rules, const Rewr
   }
 }
 
+SourceOutcome run_pass(std::string_view source, const RuleSet& rules, const RewriteOptions& options,
+                       Direction direction, const Requests& requests) {
+  const bool asked_for = std::ranges::any_of(requests, [&](const auto& request) {
+    const std::string_view name = request.first;
+    return options.records != nullptr ||
+           source.find(name.substr(name.rfind('.') + 1)) != std::string_view::npos;
+  });
+  if (!asked_for && !passes_prefilter(source, rules, direction)) return {};
+  const Transform transform = [&](std::string_view text) {
+    return run_checked(text, rules, options, direction, requests);
+  };
+  SourceOutcome outcome = transform(source);
+  // A file that could be read has no conflict, whatever its strings hold.
+  if (!outcome.failed() || !outcome.blocks.empty()) return outcome;
+  return transform_conflicted(source, transform).value_or(std::move(outcome));
+}
+
 }  // namespace
+
+bool SourceOutcome::failed() const {
+  return std::ranges::find(findings, Severity::kError, &Finding::severity) != findings.end();
+}
+
+void SourceOutcome::relocate(const std::function<Location(Location)>& in_file) {
+  for (Finding& finding : findings) finding.location = in_file(finding.location);
+  for (BlockSummary& block : blocks) {
+    block.location = in_file(block.location);
+    for (RegionSummary& region : block.regions) region.location = in_file(region.location);
+  }
+}
 
 Rewriter::Rewriter(const std::vector<RuleFile>& rules) : rules_(std::make_shared<RuleSet>(rules)) {}
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -36,7 +37,13 @@ struct SourceOutcome {
   std::vector<Finding> findings;
   std::vector<BlockSummary> blocks;
   std::vector<RequestedModule> matched;  // What was asked for and is in this file.
+
+  [[nodiscard]] bool failed() const;
+  // For a text that stood in for the file: gives every place in it as a place in the file.
+  void relocate(const std::function<Location(Location)>& in_file);
 };
+
+using Transform = std::function<SourceOutcome(std::string_view source)>;
 
 // Bytes in, edits out, with no I/O. One instance may serve many threads.
 class Rewriter {
