@@ -23,6 +23,7 @@ cli_sources = files(
   'commands/source_command.cpp',
   'io/console.cpp',
   'io/disk.cpp',
+  'io/git.cpp',
   'io/gitignore.cpp',
   'io/output_files.cpp',
   'io/path_patterns.cpp',

@@ -5,4 +5,5 @@ library_sources += files(
   'json_text.cpp',
   'region.cpp',
   'request.cpp',
+  'toml.cpp',
 )

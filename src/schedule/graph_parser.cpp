@@ -1,6 +1,5 @@
-#include <toml++/toml.h>
-
 #include "contract/error.h"
+#include "contract/toml.h"
 #include "schedule/graph.h"
 #include "text/strings.h"
 
@@ -103,19 +102,10 @@ Operator parse_operator(const toml::table& table) {
   return op;
 }
 
-toml::table parse_table(std::string_view text) {
-  try {
-    return toml::parse(text);
-  } catch (const toml::parse_error& error) {
-    throw Error(codes::kBadGraph, std::string(error.description()),
-                Location{.line = error.source().begin.line});
-  }
-}
-
 }  // namespace
 
 Graph parse_graph(std::string_view text) {
-  const toml::table table = parse_table(text);
+  const toml::table table = parse_toml(text, codes::kBadGraph);
   const std::int64_t format = table["format"].value_exact<std::int64_t>().value_or(0);
   if (format < 1) bad_graph(table, "the graph needs `format = 1`");
   if (format > kGraphFormat) {

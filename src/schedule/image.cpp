@@ -11,7 +11,6 @@ namespace epweave::schedule {
 namespace {
 
 constexpr std::string_view kMagic = "EPWSCHED";
-constexpr std::size_t kHeaderBytes = 24;
 
 // The CRC-32 of zlib, PNG and Ethernet.
 std::uint32_t crc32(std::string_view bytes) {
@@ -139,24 +138,28 @@ void check_references(const RuntimeConfig& config) {
 }  // namespace
 
 std::string encode_image(const RuntimeConfig& config) {
-  Measurer measurer{kHeaderBytes};
+  Measurer measurer{kImageHeaderBytes};
   visit_fields(measurer, config);
-  std::string image(kMagic);
-  image.resize(measurer.bytes);
-  Writer body{image.data() + kHeaderBytes};
+  std::string image(measurer.bytes, '\0');
+  Writer body{image.data() + kImageHeaderBytes};
   visit_fields(body, config);
+  seal_image(image);
+  return image;
+}
+
+void seal_image(std::string& image) {
+  image.replace(0, kMagic.size(), kMagic);
   Writer header{image.data() + kMagic.size()};
   header.number(kImageVersion);
-  header.number(crc32(std::string_view(image).substr(kHeaderBytes)));
+  header.number(crc32(std::string_view(image).substr(kImageHeaderBytes)));
   header.number(std::uint64_t{image.size()});
-  return image;
 }
 
 RuntimeConfig decode_image(std::string_view image) {
   if (!kMagic.starts_with(image.substr(0, kMagic.size()))) {
     throw Error(codes::kBadImage, concat("this is no schedule image: it does not begin ", kMagic));
   }
-  if (image.size() < kHeaderBytes) throw Error(codes::kBadImage, "the image is truncated");
+  if (image.size() < kImageHeaderBytes) throw Error(codes::kBadImage, "the image is truncated");
   Reader reader{image.substr(kMagic.size())};
   std::uint32_t version = 0;
   std::uint32_t checksum = 0;

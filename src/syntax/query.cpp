@@ -12,9 +12,15 @@
 namespace epweave {
 namespace {
 
+// docs/limits.md states this. It also bounds the nesting, on which tree-sitter recurses.
+constexpr std::size_t kMostQueryBytes = 4096;
+
 class CompiledQuery final : public Query {
  public:
   explicit CompiledQuery(std::string_view text) {
+    if (text.size() > kMostQueryBytes) {
+      throw std::invalid_argument(concat("the query is longer than ", kMostQueryBytes, " bytes"));
+    }
     ParserMemory::install();
     std::uint32_t offset = 0;
     TSQueryError error = TSQueryErrorNone;

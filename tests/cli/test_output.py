@@ -55,6 +55,17 @@ def test_text_cannot_be_steered_by_a_file_name(run_epweave, tmp_path):
     assert "\x1b" not in messages
 
 
+@pytest.mark.parametrize(
+    "name", ["::error::x.py", " ::error::x.py", "\u2003::a.py", ":", "##[a].py"]
+)
+@pytest.mark.parametrize("command", ["rewrite", "explain"])
+def test_no_line_of_text_is_a_workflow_command(run_epweave, tmp_path, name, command):
+    for content in (BLOCK, REFUSED, BROKEN.replace(b"topk(2", b"topk(2  # ##[error]")):
+        write_files(tmp_path, {name: content})
+        result = run_epweave(command, name)
+        assert not re.search(r"(?m)^\s*::|##\[", (result.stdout + result.stderr).decode())
+
+
 def test_json_describes_blocks_and_findings(run_epweave, tmp_path):
     write_files(tmp_path, {AWKWARD: BLOCK, "chain.py": REFUSED, "a.py": b"", "named.py": b""})
     result = run_epweave("explain", "--output-format", "json", ".", "named.py", "gone.py")

@@ -236,6 +236,18 @@ def test_traces_of_format_1_are_read_without_torch(stored):
     )
 
 
+@pytest.mark.parametrize("name", ["a\nb\x1b[2J\u2028", "::error::x", "##[error]", "\udcff"])
+def test_a_layers_name_stays_on_its_line(command, stored, name):
+    before = command("report", stored)[1].splitlines()
+    for path in stored.glob("rank-*.json"):
+        path.write_text(path.read_text().replace('"layers.1.moe"', json.dumps(name)))
+    code, printed = command("report", stored)
+    assert (code, len(printed.splitlines())) == (0, len(before))
+    assert all(line.isprintable() for line in printed.splitlines())
+    assert not re.search(r"(?m)^\s*::|##\[", printed)
+    assert name in json.loads((stored / "loads.json").read_text())["loads"]
+
+
 def test_report_explains_traces_that_it_cannot_use(command, stored):
     path = stored / "rank-1.trace.json"
     text = path.read_text()

@@ -1,8 +1,13 @@
 # Needs clang: tests/fuzz/run builds it.
 executable(
-  'rewrite-fuzzer',
-  'rewrite_fuzzer.cpp',
-  dependencies: core_dep,
+  'fuzzer',
+  files(
+    'main.cpp',
+    'schedule_targets.cpp',
+    'settings_targets.cpp',
+    'source_targets.cpp',
+  ),
+  dependencies: epweave_dep,
   build_by_default: false,
   link_args: '-fsanitize=fuzzer',
 )

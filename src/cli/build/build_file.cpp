@@ -1,5 +1,7 @@
 #include "cli/build/build_file.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "cli/build/build_report.h"
@@ -8,6 +10,7 @@
 #include "cli/io/paths.h"
 #include "cli/io/replace_file.h"
 #include "contract/error.h"
+#include "engine/notebook.h"
 #include "text/diff.h"
 #include "text/strings.h"
 
@@ -139,7 +142,7 @@ class FileBuild {
   void read() {
     thread_local FileReader reader;
     if (source_.from_standard_input) {
-      text_ = reader.read_standard_input();
+      text_ = reader.read_stream(STDIN_FILENO);
       // An editor replaces its buffer with whatever comes back, even after an error.
       if (invocation_.writes()) result_.output = text_;
     } else if (source_.problems.empty() && !source_.excluded) {
@@ -156,9 +159,13 @@ class FileBuild {
   }
 
   void analyse() {
-    outcome_ = invocation_.action == Action::kRevert
-                   ? source_.project->rewriter->revert(text_, invocation_.options)
-                   : rewrite(source_.path, text_);
+    const Transform transform = [&](std::string_view text) {
+      return invocation_.action == Action::kRevert
+                 ? source_.project->rewriter->revert(text, invocation_.options)
+                 : rewrite(source_.path, text);
+    };
+    outcome_ =
+        is_notebook_name(source_.name) ? transform_notebook(text_, transform) : transform(text_);
     result_.matched = outcome_.matched;
     result_.blocks = outcome_.blocks;
     result_.findings = outcome_.findings;

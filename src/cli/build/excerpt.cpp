@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "text/hash.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -61,17 +62,23 @@ Excerpt excerpt_at(std::string_view line, std::size_t column) {
 }  // namespace
 
 std::string printable(std::string_view text) {
-  constexpr std::string_view kHexDigits = "0123456789abcdef";
   std::string shown;
   while (!text.empty()) {
-    const std::size_t length = harmless_length(text);
-    if (length == 0) {
-      const auto byte = static_cast<unsigned char>(text.front());
-      shown += concat("\\x", kHexDigits[byte / 16], kHexDigits[byte % 16]);
-    }
+    // GitHub Actions obeys "##[" anywhere in a line of its log.
+    const std::size_t length = text.starts_with("##[") ? 0 : harmless_length(text);
+    if (length == 0) shown += "\\x" + hex_digits(static_cast<unsigned char>(text.front()), 2);
     shown += text.substr(0, length);
     text.remove_prefix(std::max<std::size_t>(length, 1));
   }
+  return shown;
+}
+
+std::string printable_first(std::string_view text) {
+  std::string shown = printable(text);
+  // Any other byte could be part of a space, which is skipped before a command.
+  const auto first =
+      std::ranges::find_if(shown, [](char byte) { return byte > ' ' && byte <= '~'; });
+  if (first != shown.end() && *first == ':') shown.replace(first, first + 1, "\\x3a");
   return shown;
 }
 

@@ -11,6 +11,8 @@ namespace epweave {
 
 // Valid UTF-8 on one line that cannot steer a terminal: anything else is spelled as \xNN.
 std::string printable(std::string_view text);
+// For the start of a line, where "::" would be a command to GitHub Actions.
+std::string printable_first(std::string_view text);
 
 // A printable piece of the line that a finding points at.
 struct Excerpt {

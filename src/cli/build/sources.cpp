@@ -12,6 +12,8 @@
 #include "cli/io/paths.h"
 #include "cli/io/thread_pool.h"
 #include "contract/codes.h"
+#include "engine/notebook.h"
+#include "rewrite/source_format.h"
 
 namespace epweave {
 namespace {
@@ -25,6 +27,15 @@ bool holds_either(const std::vector<FolderEntry>& entries, std::string_view one,
                   std::string_view other) {
   return std::ranges::any_of(
       entries, [&](const FolderEntry& entry) { return entry.name == one || entry.name == other; });
+}
+
+// A notebook is rewritten only once it has been named. From then on a search keeps it current.
+bool was_rewritten(const std::string& path) {
+  try {
+    return FileReader().read(path).find(format::kVersionAttribute) != std::string_view::npos;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 Source obstacle(std::string name, std::string path, const Finding& problem) {
@@ -165,13 +176,16 @@ void SourceFinder::search(const Folder& folder, Harvest& found) {
 
   for (const auto& [entry, kind] : entries) {
     const bool is_folder = kind == FileKind::kFolder;
-    if (is_folder ? std::ranges::count(kSkippedFolders, entry) > 0 : !entry.ends_with(".py")) {
+    const bool is_notebook = !is_folder && is_notebook_name(entry);
+    if (is_folder ? std::ranges::count(kSkippedFolders, entry) > 0
+                  : !entry.ends_with(".py") && !is_notebook) {
       continue;
     }
     std::string name = folder.name + entry;
     std::string path = folder.path + entry;
     if (ignored.ignores(path, is_folder)) continue;
     if (!ignore_exclude_ && project->excludes(path, is_folder)) continue;
+    if (is_notebook && !was_rewritten(path)) continue;
 
     if (is_folder) {
       found.folders.push_back({name + '/', path + '/', project, ignored, false, folder.linked});

@@ -48,7 +48,7 @@ std::string_view FileReader::read(const std::string& path) {
   return read_to_end(file.get(), size);
 }
 
-std::string_view FileReader::read_standard_input() { return read_to_end(STDIN_FILENO, 0); }
+std::string_view FileReader::read_stream(int descriptor) { return read_to_end(descriptor, 0); }
 
 std::string_view FileReader::read_to_end(int descriptor, std::size_t expected_size) {
   constexpr std::size_t kSmallestBuffer = 1U << 16U;

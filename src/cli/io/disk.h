@@ -15,7 +15,7 @@ namespace epweave {
 class FileReader {
  public:
   std::string_view read(const std::string& path);
-  std::string_view read_standard_input();
+  std::string_view read_stream(int descriptor);
 
  private:
   std::string_view read_to_end(int descriptor, std::size_t expected_size);

@@ -1,6 +1,9 @@
 #include "cli/io/gitignore.h"
 
+#include <algorithm>
+
 #include "cli/io/disk.h"
+#include "cli/io/git.h"
 #include "contract/error.h"
 #include "text/strings.h"
 
@@ -8,15 +11,36 @@ namespace epweave {
 
 GitIgnore GitIgnore::above(std::string_view folder) {
   GitIgnore rules;
+  bool asked_for = false;
   for (std::size_t slash = 0; slash + 1 < folder.size();) {
-    rules = rules.inside(folder.substr(0, slash + 1));
+    rules = rules.with_files_of(folder.substr(0, slash + 1));
     slash = folder.find('/', slash + 1);
-    if (rules.ignores(folder.substr(0, slash), true)) rules = {};
+    if (!rules.ignores(folder.substr(0, slash), true)) continue;
+    rules = {};
+    asked_for = repository_of(folder).size() <= slash;
   }
+  const std::string_view root = repository_of(folder);
+  if (asked_for || root.empty() || root == folder) return rules;
+  return from_git(folder).value_or(rules);
+}
+
+std::optional<GitIgnore> GitIgnore::from_git(std::string_view folder) {
+  auto paths = ignored_by_git(std::string(folder));
+  // git lists the folder itself if all of it is ignored, and then nothing else.
+  if (!paths || std::ranges::binary_search(*paths, concat(folder, '.'))) return std::nullopt;
+  GitIgnore rules;
+  rules.listed_ = std::make_shared<const std::vector<std::string>>(std::move(*paths));
   return rules;
 }
 
 GitIgnore GitIgnore::inside(std::string_view folder) const {
+  if (kind_of(concat(folder, ".git")) == FileKind::kMissing)
+    return listed_ ? *this : with_files_of(folder);
+  const std::optional<GitIgnore> rules = from_git(folder);
+  return rules ? *rules : with_files_of(folder);
+}
+
+GitIgnore GitIgnore::with_files_of(std::string_view folder) const {
   GitIgnore rules = *this;
   if (kind_of(concat(folder, ".git")) != FileKind::kMissing) {
     rules = {};
@@ -27,6 +51,7 @@ GitIgnore GitIgnore::inside(std::string_view folder) const {
 }
 
 bool GitIgnore::ignores(std::string_view path, bool is_folder) const {
+  if (listed_) return std::ranges::binary_search(*listed_, path);
   for (const Layer* layer = innermost_.get(); layer != nullptr; layer = layer->outer.get()) {
     const auto verdict = layer->patterns.verdict(path.substr(layer->folder_length), is_folder);
     if (verdict) return *verdict;

@@ -1,14 +1,18 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cli/io/path_patterns.h"
 
 namespace epweave {
 
-// The .gitignore files in force in one folder. Cheap to copy. All paths are absolute.
+// What is ignored in one folder. In a repository git is asked, since the answer depends on its
+// index and settings. Elsewhere the .gitignore files are read. Cheap to copy. All paths are
+// absolute.
 class GitIgnore {
  public:
   // What the folders above `folder` say about its content. If they ignore the folder itself they
@@ -26,9 +30,12 @@ class GitIgnore {
     PathPatterns patterns;
   };
 
+  [[nodiscard]] GitIgnore with_files_of(std::string_view folder) const;
+  static std::optional<GitIgnore> from_git(std::string_view folder);
   void add_file(std::string_view folder, std::string_view name);
 
   std::shared_ptr<const Layer> innermost_;
+  std::shared_ptr<const std::vector<std::string>> listed_;  // By git, in place of any layers.
 };
 
 }  // namespace epweave

@@ -2,21 +2,22 @@
 
 #include <utility>
 
+#include "cli/io/git.h"
 #include "cli/io/paths.h"
 #include "cli/output/printer.h"
+#include "text/hash.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
 
 std::string escape_command_text(std::string_view text, std::string_view reserved) {
-  constexpr std::string_view kHexDigits = "0123456789ABCDEF";
   std::string escaped;
   for (const char byte : text) {
     if (reserved.find(byte) == std::string_view::npos) {
       escaped += byte;
     } else {
-      escaped += concat('%', kHexDigits[byte / 16], kHexDigits[byte % 16]);
+      escaped += percent_escape(byte);
     }
   }
   return printable(escaped);
@@ -31,7 +32,7 @@ class GitHubPrinter final : public Printer {
 
   void add(const FileResult& result) override {
     for (const Finding& finding : annotations_of(result, setup_.invocation)) {
-      const std::string path = relative_path(absolute_path(result.source->path));
+      const std::string path = path_in_repository(absolute_path(result.source->path));
       const Location at = shown_location(finding.location);
       // The log shows only the message, so it repeats the place.
       const std::string message = concat(path, ':', at.line, ':', at.column, ": ", finding.code.id,

@@ -7,9 +7,11 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "cli/io/git.h"
 #include "cli/io/paths.h"
 #include "cli/output/printer.h"
 #include "cli/version.h"
+#include "text/hash.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -90,7 +92,6 @@ class JsonPrinter final : public Printer {
 };
 
 std::string uri_reference(std::string_view path) {
-  constexpr std::string_view kHexDigits = "0123456789ABCDEF";
   constexpr std::string_view kUnreserved = "/-._~";
   std::string uri;
   for (const char byte : path) {
@@ -98,7 +99,7 @@ std::string uri_reference(std::string_view path) {
     if (std::isalnum(value) != 0 || kUnreserved.find(byte) != std::string_view::npos) {
       uri += byte;
     } else {
-      uri += concat('%', kHexDigits[value / 16], kHexDigits[value % 16]);
+      uri += percent_escape(byte);
     }
   }
   return uri;
@@ -125,7 +126,7 @@ class SarifPrinter final : public Printer {
       const Location at = shown_location(finding.location);
       Document place;
       place["artifactLocation"]["uri"] =
-          uri_reference(relative_path(absolute_path(result.source->path)));
+          uri_reference(path_in_repository(absolute_path(result.source->path)));
       place["region"] = {{"startLine", at.line}, {"startColumn", at.column}};
       Document& entry = results_.emplace_back();
       entry["ruleId"] = finding.code.id;

@@ -10,7 +10,7 @@ void print_message(const std::string& path, const Finding& finding) {
   const Console console(stderr);
   const Location at = shown_location(finding.location);
   const std::string place =
-      path.empty() ? "epweave:" : concat(printable(path), ':', at.line, ':', at.column, ':');
+      path.empty() ? "epweave:" : concat(printable_first(path), ':', at.line, ':', at.column, ':');
   const Tint tint = finding.severity == Severity::kError ? Tint::kRed : Tint::kYellow;
   console.write(
       concat(console.tinted(Tint::kBold, place), ' ',

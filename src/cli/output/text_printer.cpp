@@ -29,7 +29,7 @@ std::string_view meaning_of(BlockState state) {
 
 std::string place_in(const FileResult& result, Location location) {
   const Location shown = shown_location(location);
-  return concat(printable(result.source->name), ':', shown.line, ':', shown.column, ':');
+  return concat(printable_first(result.source->name), ':', shown.line, ':', shown.column, ':');
 }
 
 class TextPrinter final : public Printer {
@@ -52,8 +52,8 @@ class TextPrinter final : public Printer {
   static std::string patch_lines(const BlockSummary& block) {
     std::string text;
     for (const Patch& patch : block.patches) {
-      text += printable(concat("  ", patch.module, ": ", patch.class_name, ", ",
-                               name_of(patch.kind), ", as ", patch.source_form)) +
+      text += printable_first(concat("  ", patch.module, ": ", patch.class_name, ", ",
+                                     name_of(patch.kind), ", as ", patch.source_form)) +
               '\n';
     }
     return text;

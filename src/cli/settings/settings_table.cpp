@@ -1,10 +1,9 @@
 #include "cli/settings/settings_table.h"
 
-#include <toml++/toml.h>
-
 #include <algorithm>
 
 #include "contract/error.h"
+#include "contract/toml.h"
 #include "text/strings.h"
 #include "text/suggest.h"
 
@@ -42,16 +41,8 @@ struct SettingsTable::Node {
 SettingsTable::SettingsTable(Node node) : node_(std::make_shared<Node>(std::move(node))) {}
 
 SettingsTable SettingsTable::parse(std::string_view text) {
-  if (text.find('\0') != std::string_view::npos) {
-    throw Error(codes::kBadSettings, "the file seems to be UTF-16, and TOML must be UTF-8");
-  }
-  try {
-    const auto document = std::make_shared<const toml::table>(toml::parse(text));
-    return SettingsTable({document, document.get()});
-  } catch (const toml::parse_error& error) {
-    throw Error(codes::kBadSettings, concat("this is not valid TOML: ", error.description()),
-                start_of(error.source()));
-  }
+  const auto document = std::make_shared<const toml::table>(parse_toml(text, codes::kBadSettings));
+  return SettingsTable({document, document.get()});
 }
 
 void SettingsTable::allow_keys(const std::vector<std::string>& keys) const {

@@ -1,8 +1,7 @@
 #include "match/rules/rule_parser.h"
 
-#include <toml++/toml.h>
-
 #include "contract/error.h"
+#include "contract/toml.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -15,18 +14,17 @@ constexpr int kRuleFormat = 1;
 }
 
 toml::table parse_rule_table(const RuleFile& file) {
+  toml::table table;
   try {
-    toml::table table = toml::parse(file.text);
-    const auto format = table["format"].value_exact<std::int64_t>();
-    if (!format || *format < 1) bad_rule(file.path, "the rule needs `format = 1`");
-    if (*format > kRuleFormat) {
-      bad_rule(file.path, concat("format ", *format, " needs a newer epweave"));
-    }
-    return table;
-  } catch (const toml::parse_error& error) {
-    throw Error(codes::kBadRules,
-                concat(file.path, ':', error.source().begin.line, ": ", error.description()));
+    table = parse_toml(file.text, codes::kBadRules);
+  } catch (const Error& error) {
+    bad_rule(concat(file.path, ':', shown_location(error.location()).line), error.what());
   }
+  const auto format = table["format"].value_exact<std::int64_t>();
+  if (!format || *format < 1) bad_rule(file.path, "the rule needs `format = 1`");
+  if (*format > kRuleFormat)
+    bad_rule(file.path, concat("format ", *format, " needs a newer epweave"));
+  return table;
 }
 
 std::string required_text(const toml::node* node, std::string_view key, const std::string& path) {

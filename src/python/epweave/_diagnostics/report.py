@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -25,7 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     folder: Path = arguments.folder
     traces = read_traces(folder)
     for path in traces.ignored:
-        print(f"warning: ignored {path}, which is from a run of another size", file=sys.stderr)
+        print(
+            f"warning: ignored {_printable(str(path))}, which is from a run of another size",
+            file=sys.stderr,
+        )
     if missing := sorted(set(range(traces.world_size)) - set(traces.ranks)):
         print(
             f"warning: ranks {missing} have no trace, so their rows are left out", file=sys.stderr
@@ -40,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     }
     print(summary)
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
     print(f"Wrote {', '.join(files)} in {folder}")
     return 0
 
@@ -83,10 +87,17 @@ def summarise(traces: Traces) -> str:
         f"{delay.layer or 'the model'}: {delay.cause}."
         for delay in find_delays(traces)[:_DELAYS_SHOWN]
     ] or ["No rank held another up."]
-    return "\n".join(lines) + "\n"
+    return "\n".join(map(_printable, lines)) + "\n"
+
+
+def _printable(text: str) -> str:
+    """One line that steers neither a terminal nor, with `::` or `##[`, GitHub Actions."""
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return re.sub(r"^( *):(?=:)", r"\1\\x3a", text).replace("##[", r"\x23#[")
 
 
 def _table(heads: list[str], rows: list[list[str]]) -> list[str]:
+    heads, *rows = ([_printable(cell) for cell in row] for row in (heads, *rows))
     widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
     return [
         "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])

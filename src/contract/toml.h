@@ -1,0 +1,14 @@
+#pragma once
+
+#include <toml++/toml.h>
+
+#include <string_view>
+
+#include "contract/finding.h"
+
+namespace epweave {
+
+// Throws a located Error with `code`, for a mistake or for a file past the limits.
+toml::table parse_toml(std::string_view text, const Code& code);
+
+}  // namespace epweave
