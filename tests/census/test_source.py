@@ -44,6 +44,6 @@ def test_the_whole_round_trip(release, number, run_epweave, tmp_path):
     assert not differing(sources(tmp_path), before)
 
 
-def test_the_supported_models_page_is_current(release, binary):
-    packages = {number: release(number).original for number in FOLDERS}
+def test_the_supported_models_page_is_current(installed, binary):
+    packages = {number: installed(number)[0] for number in ("5.27", *FOLDERS)}
     assert PAGE.read_text() == page(binary, packages), "run tests/census/supported_models.py"

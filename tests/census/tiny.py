@@ -1,4 +1,4 @@
-"""Builds a small random model from any folder of transformers, in either pinned release."""
+"""Builds a small random model from any folder of transformers, in any pinned release."""
 
 import copy
 import importlib
@@ -50,12 +50,16 @@ def _exceptions(folder):
                 "attn_config": {"kv_n_heads": 4, "clip_qkv": 8.0, "rope_theta": 10000.0},
                 "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": EXPERTS, "moe_top_k": 2},
             }
-        case "deepseek_ocr2":
+        case "beam" | "deepseek_ocr2":
             return sparse
         case "diffusion_gemma":
             return {"vision_config": _shrunk(transformers.Gemma4VisionConfig)}
+        case "ergo":
+            return {"first_dense_intermediate_size": 48}
         case "ernie4_5_vl_moe":
             return _rotary(1, 1, 2) | {"moe_intermediate_size": [16, 8]}
+        case "flint":
+            return {"mlp_only_layers": []}
         case "gemma4":
             return {"enable_moe_block": True}
         case "glm4v_moe":
@@ -66,12 +70,24 @@ def _exceptions(folder):
             return {"num_switch_layers": 2, "d_ext": 16, "d_spout": 8}
         case "granitemoehybrid":
             return {"mamba_n_heads": 4, "layer_types": ["mamba", "attention"]}
+        case "hy_v4_vl":
+            return _rotary(2, 1, 1)
+        case "inkling2" | "inkling2_loop":
+            sizes = {"unpadded_vocab_size": VOCABULARY, "swa_head_dim": 8, "rel_extent": 16}
+            sizes |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4}
+            loop = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_gate_rank": 4}
+            loop |= {"n_layers_per_attn_res_block": 1, "num_hidden_layers": 3}
+            return sizes | (loop if folder == "inkling2_loop" else {})
         case "jamba":
             return {"use_mamba_kernels": False, "attn_layer_period": 2, "attn_layer_offset": 1}
+        case "kolibri1_1":
+            return {"head_dim": 16, "index_num_heads": 1, "mlp_only_layers": []}
         case "lfm2_moe":
             return {"layer_types": ["conv", "full_attention"]}
         case "mimo_v2_flash":
             return {"num_key_value_heads": 2, "head_dim": 12}
+        case "muse_spark":
+            return {"moe_hidden_size": 24}
         case "nemotron_h":
             return {"moe_latent_size": 24}
         case "qwen3_omni_moe":
