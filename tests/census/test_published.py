@@ -297,3 +297,27 @@ def _mxfp4(folder):
 def test_mxfp4(unedited, release, tmp_path):
     for at, ranks in enumerate((unedited("5.17"), unedited("5.27"), release("4.57").ranks)):
         ranks.run(_mxfp4, tmp_path / str(at))
+
+
+def _fully_sharded(folder):
+    import transformers
+
+    reference = _model()
+    stock = _stock_save(reference, folder / "stock")
+    model = quietly(transformers.AutoModelForCausalLM, stock, 1, fully_shard=True)
+    own = sum(parameter.to_local().numel() for parameter in model.parameters())
+    assert own == reference.num_parameters() / 2
+    ids = torch.arange(3, 9)[None]
+    torch.testing.assert_close(model(ids).logits, reference(ids).logits)
+    epweave.save_pretrained(model, folder / "ours")
+    assert_stored(folder / "ours", stored(stock))
+
+    with told("lacks `score.weight`", "does not use `lm_head.weight`"):
+        model = quietly(transformers.AutoModelForSequenceClassification, stock, fully_shard=True)
+    head = model.score.weight.full_tensor()
+    assert not torch.equal(*head)
+    assert model(ids).logits.isfinite().all()
+
+
+def test_converters_and_new_heads_under_fully_shard(unedited, tmp_path):
+    unedited("5.17").run(_fully_sharded, tmp_path)

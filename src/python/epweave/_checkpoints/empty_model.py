@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from .._compat.torch import own_buffers, own_parameters
@@ -67,8 +68,8 @@ class EmptyModel:
         return [state[key] for key in self._missing]
 
     @torch.no_grad()
-    def after_sharding(self, *, progress: bool) -> None:
-        self._allocate(tensor for _, tensor in named_tensors(self._model))
+    def after_sharding(self, *, is_offloaded: bool, progress: bool) -> None:
+        self._allocate((tensor for _, tensor in named_tensors(self._model)), is_offloaded)
         rest = {key: tensor for key, tensor in self._state().items() if key not in self._tables}
         self.reader.read(rest, ParallelModel.of(self._model).local_shards(), progress=progress)
 
@@ -84,13 +85,13 @@ class EmptyModel:
             text = f"it lacks {listed(keys)}, which will be newly initialised"
             warn_once_for_all(f"{reader.label}: {text}")
 
-    def _allocate(self, tensors: Iterable[Tensor]) -> None:
+    def _allocate(self, tensors: Iterable[Tensor], is_offloaded: bool = False) -> None:
         """Gives each memory on the device, under every name that it has."""
         new: dict[int, Tensor] = {}
         for old in tensors:
             if id(old) in new:
                 continue
-            device = self._device
+            device = "cpu" if is_offloaded and isinstance(old, DTensor) else self._device
             data = torch.empty_like(old, device=device) if old.is_meta else old.to(device)
             if isinstance(old, nn.Parameter) and data is not old:
                 data = nn.Parameter(data, old.requires_grad)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 from .._compat.transformers import is_model, is_model_class
 from .._compat.versions import check_versions
@@ -22,6 +23,7 @@ from .._ranks.replicas import copy_from_first_rank
 from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
 from .._setup.plan import PlanSource
+from .._training.fully_shard import fully_shard as shard_fully
 from . import hub, pretrained
 from .building import Blueprint
 from .empty_model import EmptyModel, parameters_on_meta
@@ -43,6 +45,7 @@ def from_pretrained(
     sequence_parallel: bool | None = None,
     executor: str = "collective",
     timeout: timedelta | None = None,
+    fully_shard: bool | Mapping[str, Any] = False,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     progress: bool = True,
@@ -53,11 +56,15 @@ def from_pretrained(
     Every rank calls this, and reads the dense weights and its own experts. `cls` is a transformers
     class, for which `options` are the Hub's options, `dequantize` and settings of the config, or
     anything that `cls(**options)` builds a module from. The arguments from `ep_size` to `timeout`
-    are those of `parallelize`.
+    are those of `parallelize`. With `fully_shard`, which is True or the options of
+    `epweave.fully_shard`, a rank reads only its part of each weight.
     """
     check_versions(with_transformers=is_model_class(cls))
     layout, read_plan = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
-    target = torch.get_default_device() if device is None else torch.device(device)
+    sharding = {} if fully_shard is True else None if fully_shard is False else fully_shard
+    if device is None:
+        device = torch.get_default_device() if sharding is None else layout.mesh.device_type
+    target = torch.device(device)
     build = _build_with_transformers if is_model_class(cls) else _build_plain
     model, files = build(cls, folder, dtype, options, layout)
 
@@ -68,8 +75,11 @@ def from_pretrained(
         empty.reader.check_unused(layout)
         copy_from_first_rank(type(model).__name__, [tensor.data for tensor in new], layout.data)
         apply(model, layout, read_plan or place_evenly, executor)
+    if sharding is not None:
+        shard_fully(model, **sharding)
+    is_offloaded = isinstance((sharding or {}).get("offload_policy"), CPUOffloadPolicy)
     with layout.failing_together(_WHERE):
-        empty.after_sharding(progress=progress)
+        empty.after_sharding(is_offloaded=is_offloaded, progress=progress)
     return model
 
 
