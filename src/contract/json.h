@@ -1,7 +1,9 @@
 #pragma once
 
-#include <concepts>
 #include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -11,54 +13,29 @@
 
 namespace epweave {
 
-// A JSON value that keeps its keys in order. It spares all files but one from compiling nlohmann.
-class Json {
- public:
-  using Array = std::vector<Json>;
-  using Members = std::vector<std::pair<std::string, Json>>;
+// Only code that builds a document needs <nlohmann/json.hpp>, which is slow to compile.
+using Json = nlohmann::ordered_json;
 
-  Json() = default;
-  // NOLINTBEGIN(google-explicit-constructor): documents are written as nested braces.
-  Json(bool value) : data_(value) {}
-  Json(std::integral auto value) : data_(static_cast<std::int64_t>(value)) {}
-  Json(double value) : data_(value) {}
-  Json(const char* value) : data_(std::string(value)) {}
-  Json(std::string_view value) : data_(std::string(value)) {}
-  Json(std::string value) : data_(std::move(value)) {}
-  Json(Array value) : data_(std::move(value)) {}
-  Json(Members value) : data_(std::move(value)) {}
-  template <typename Item>
-  Json(const std::vector<Item>& items) : data_(Array(items.begin(), items.end())) {}
-  // NOLINTEND(google-explicit-constructor)
+inline constexpr std::size_t kMostJsonValues = 2'000'000;
 
-  // Throws Error with `code` and the place of the mistake.
-  static Json parse(std::string_view text, const Code& code);
-  // Indented, with a final newline. Bytes that are not UTF-8 become U+FFFD.
-  [[nodiscard]] std::string dump() const;
-
-  template <typename Type>
-  [[nodiscard]] const Type* as() const {
-    return std::get_if<Type>(&data_);
-  }
-  [[nodiscard]] bool is_null() const { return data_.index() == 0; }
-  // Null if this is no object or lacks the key. As in Python, the last of a repeated key counts.
-  [[nodiscard]] const Json* find(std::string_view key) const;
-
- private:
-  friend class JsonBuilder;
-  std::variant<std::monostate, bool, std::int64_t, double, std::string, Array, Members> data_;
-};
-
-// Checked access to part of a document. A wrong type throws Error, naming the part.
+// Checked access to part of a document, which it keeps alive. A wrong type throws Error, naming
+// the part.
 class JsonField {
  public:
-  JsonField(const Json& value, const Code& code, std::string name = {})
-      : value_(&value), code_(&code), name_(std::move(name)) {}
+  using Scalar = std::variant<std::monostate, bool, std::int64_t, double, std::string_view>;
 
   // Checks `kind`, and that `format` is not above `newest`.
   void expect_format(std::string_view kind, std::int64_t newest) const;
 
-  [[nodiscard]] bool has(std::string_view key) const;  // With a value other than null.
+  [[nodiscard]] bool is_null() const;
+  [[nodiscard]] bool is_list() const;
+  [[nodiscard]] bool is_object() const;
+  [[nodiscard]] Scalar scalar() const;  // Empty for null, a list or an object.
+
+  // Nothing if this is no object, or the key is missing or null. It takes a pass over the keys.
+  [[nodiscard]] std::optional<JsonField> find(std::string_view key) const;
+  [[nodiscard]] bool has(std::string_view key) const { return find(key).has_value(); }
+
   [[nodiscard]] JsonField operator[](std::string_view key) const;
   [[nodiscard]] std::vector<JsonField> items() const;
   [[nodiscard]] std::vector<std::pair<std::string, JsonField>> members() const;
@@ -71,12 +48,22 @@ class JsonField {
   [[noreturn]] void reject(std::string_view complaint) const;
 
  private:
-  template <typename Type>
-  const Type& typed(std::string_view description) const;
+  friend JsonField parse_json(std::string_view text, const Code& code);
 
+  JsonField(std::shared_ptr<const Json> root, const Json& value, const Code& code)
+      : root_(std::move(root)), value_(&value), code_(&code) {}
+
+  std::shared_ptr<const Json> root_;
   const Json* value_;
   const Code* code_;
-  std::string name_;
 };
+
+// Throws Error with `code`: for a mistake, with its place, and for too many or too deep values.
+// As in Python, the last of a repeated key counts.
+JsonField parse_json(std::string_view text, const Code& code);
+
+// Indented, with each list of scalars on one line, and a final newline. Bytes that are not UTF-8
+// become U+FFFD.
+std::string dump_json(const Json& document);
 
 }  // namespace epweave

@@ -2,7 +2,6 @@ library_sources += files(
   'boundary.cpp',
   'finding.cpp',
   'json.cpp',
-  'json_text.cpp',
   'region.cpp',
   'request.cpp',
   'toml.cpp',

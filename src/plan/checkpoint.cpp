@@ -64,9 +64,8 @@ std::int64_t element_count(const Weight& weight, const Code& code) {
 }
 
 std::vector<StoredTensor> parse_safetensors_header(std::string_view header) {
-  const Json document = Json::parse(header, codes::kBadHeader);
   std::vector<StoredTensor> tensors;
-  for (const auto& [name, field] : JsonField(document, codes::kBadHeader).members()) {
+  for (const auto& [name, field] : parse_json(header, codes::kBadHeader).members()) {
     if (name == "__metadata__") continue;
     const std::string dtype = field["dtype"].string();
     Weight weight{name, {}, bytes_of_dtype(dtype)};

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "plan/placement.h"
+#include "plan/balance.h"
 #include "plan/plan.h"
 #include "plan/sizes.h"
 

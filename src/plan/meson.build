@@ -1,10 +1,12 @@
 library_sources += files(
+  'balance.cpp',
   'checkpoint.cpp',
   'costs.cpp',
   'layout.cpp',
+  'loads.cpp',
   'model_keys.cpp',
-  'placement.cpp',
   'plan.cpp',
+  'plan_json.cpp',
   'planner.cpp',
   'recorded_tree.cpp',
   'report.cpp',

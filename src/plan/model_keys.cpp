@@ -15,52 +15,51 @@ bool ModelKeys::means(std::string_view quantity, std::string_view name) const {
   return std::ranges::count(names(quantity), name) > 0;
 }
 
-void ModelKeys::check(const Json& config) const {
-  if (config.as<Json::Members>() == nullptr) {
-    JsonField(config, codes::kBadConfig).reject("must be an object");
-  }
-  for (const Json* scope : scopes(config)) {
-    const JsonField field(*scope, codes::kBadConfig);
-    for (const std::string_view quantity : {"experts", "top_k", "hidden_size", "layers"}) {
+void ModelKeys::check(const JsonField& config) const {
+  if (!config.is_object()) config.reject("must be an object");
+  for (const JsonField& scope : scopes(config)) {
+    for (const std::string_view quantity :
+         {"experts", "top_k", "hidden_size", "layers", "heads", "key_value_heads"}) {
       for (const std::string& name : names(quantity)) {
         // Some configs give a value for each layer.
-        if (!field.has(name) || scope->find(name)->as<Json::Array>() != nullptr) continue;
-        std::ignore = field[name].integer(0, kMostExperts);
+        const auto value = scope.find(name);
+        if (value && !value->is_list()) std::ignore = value->integer(0, kMostExperts);
       }
     }
   }
 }
 
-std::vector<const Json*> ModelKeys::scopes(const Json& config) const {
-  const auto counts_experts = [&](const Json& scope) {
-    return std::ranges::any_of(
-        names("experts"), [&](const std::string& name) { return scope.find(name) != nullptr; });
+std::vector<JsonField> ModelKeys::scopes(const JsonField& config) const {
+  const auto counts_experts = [&](const JsonField& scope) {
+    return std::ranges::any_of(names("experts"),
+                               [&](const std::string& name) { return scope.has(name); });
   };
-  std::vector<const Json*> parts;
-  for (const std::string& name : names("text_configs")) parts.push_back(config.find(name));
-  if (const auto* members = config.as<Json::Members>()) {
-    for (const auto& [name, part] : *members) {
-      if (!means("text_configs", name)) parts.push_back(&part);
-    }
+  if (counts_experts(config)) return {config};
+  std::vector<JsonField> parts;
+  for (const std::string& name : names("text_configs")) {
+    if (const auto part = config.find(name)) parts.push_back(*part);
   }
-  std::vector<const Json*> found;
-  for (const Json* part : counts_experts(config) ? std::vector<const Json*>() : parts) {
-    if (part == nullptr) continue;
-    found = scopes(*part);
-    if (counts_experts(*found.front())) break;
-    found.clear();
+  for (const auto& [name, part] : config.members()) {
+    if (part.is_object() && !means("text_configs", name)) parts.push_back(part);
   }
-  found.push_back(&config);
-  return found;
+  for (const JsonField& part : parts) {
+    if (!part.is_object()) continue;
+    std::vector<JsonField> found = scopes(part);
+    if (!counts_experts(found.front())) continue;
+    found.push_back(config);
+    return found;
+  }
+  return {config};
 }
 
-std::int64_t ModelKeys::find(const Json& config, std::string_view quantity) const {
-  for (const Json* scope : scopes(config)) {
+std::int64_t ModelKeys::find(const JsonField& config, std::string_view quantity) const {
+  const bool is_pretrained = config.has("model_type");
+  for (const JsonField& scope : scopes(config)) {
     for (const std::string& name : names(quantity)) {
-      if (config.find("model_type") != nullptr && means("not_in_pretrained_configs", name))
-        continue;
-      const Json* value = scope->find(name);
-      const auto* number = value == nullptr ? nullptr : value->as<std::int64_t>();
+      if (is_pretrained && means("not_in_pretrained_configs", name)) continue;
+      const auto field = scope.find(name);
+      const JsonField::Scalar value = field ? field->scalar() : JsonField::Scalar();
+      const auto* number = std::get_if<std::int64_t>(&value);
       if (number != nullptr && *number > 0) return *number;
     }
   }

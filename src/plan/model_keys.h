@@ -22,11 +22,11 @@ class ModelKeys {
   [[nodiscard]] bool means(std::string_view quantity, std::string_view name) const;
 
   // Throws Error unless the config is an object whose main sizes are usable.
-  void check(const Json& config) const;
+  void check(const JsonField& config) const;
   // The configs from the one that counts the experts outward to the whole.
-  [[nodiscard]] std::vector<const Json*> scopes(const Json& config) const;
+  [[nodiscard]] std::vector<JsonField> scopes(const JsonField& config) const;
   // Zero if none of the scopes has it.
-  [[nodiscard]] std::int64_t find(const Json& config, std::string_view quantity) const;
+  [[nodiscard]] std::int64_t find(const JsonField& config, std::string_view quantity) const;
 
  private:
   Aliases aliases_;

@@ -4,13 +4,11 @@
 #include <set>
 
 #include "contract/error.h"
+#include "contract/json.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
-
-constexpr std::string_view kKind = "epweave-plan";
-constexpr std::int64_t kFormat = 1;
 
 ParallelDims read_dims(const JsonField& field) {
   const auto size = [&](std::string_view key) { return field[key].integer(1, kMostRanks); };
@@ -64,7 +62,7 @@ PlannedBoundary read_boundary(const JsonField& field, std::int64_t ep) {
   boundary.experts_by_rank = read_experts(field["experts_by_rank"], ep);
   if (field.has("placements")) {
     for (const auto& [role, axes] : field["placements"].members()) {
-      if (!field["placements"].has(role)) continue;
+      if (axes.is_null()) continue;
       auto& read = boundary.placements[role];
       for (const auto& [axis, placement] : axes.members()) read[axis] = placement.string();
     }
@@ -74,27 +72,11 @@ PlannedBoundary read_boundary(const JsonField& field, std::int64_t ep) {
   return boundary;
 }
 
-Json boundary_json(const PlannedBoundary& boundary) {
-  Json::Members placements;
-  for (const auto& [role, axes] : boundary.placements) {
-    placements.emplace_back(role, Json::Members(axes.begin(), axes.end()));
-  }
-  return Json::Members{{"fqn", boundary.fqn},
-                       {"class", boundary.class_name},
-                       {"source_classes", boundary.source_classes},
-                       {"form", name_of(boundary.form)},
-                       {"experts", boundary.experts},
-                       {"experts_by_rank", boundary.experts_by_rank},
-                       {"placements", std::move(placements)},
-                       {"skip_source_lowering", boundary.skip_source_lowering}};
-}
-
 }  // namespace
 
 Plan parse_plan(std::string_view text) {
-  const Json document = Json::parse(text, codes::kBadPlan);
-  const JsonField root(document, codes::kBadPlan);
-  root.expect_format(kKind, kFormat);
+  const JsonField root = parse_json(text, codes::kBadPlan);
+  root.expect_format(kPlanKind, kPlanFormat);
   Plan plan;
   const JsonField model = root["model"];
   plan.experts = model["experts"].integer(0, kMostExperts);
@@ -111,28 +93,6 @@ Plan parse_plan(std::string_view text) {
   plan.total_parameters = parameters["total"].integer();
   plan.exact = !parameters.has("exact") || parameters["exact"].boolean();
   return plan;
-}
-
-Json::Members plan_document(const Plan& plan) {
-  const auto if_known = [](std::int64_t value) { return value > 0 ? Json(value) : Json(); };
-  Json::Array boundaries;
-  for (const auto& boundary : plan.boundaries) boundaries.push_back(boundary_json(boundary));
-  return {{"format", kFormat},
-          {"kind", kKind},
-          {"model", Json::Members{{"experts", plan.experts},
-                                  {"top_k", if_known(plan.top_k)},
-                                  {"hidden_size", if_known(plan.hidden_size)}}},
-          {"parallel_dims", Json::Members{{"dp_size", plan.dims.dp},
-                                          {"tp_size", plan.dims.tp},
-                                          {"cp_size", plan.dims.cp},
-                                          {"pp_size", plan.dims.pp},
-                                          {"ep_size", plan.dims.ep},
-                                          {"sequence_parallel", plan.dims.sequence_parallel},
-                                          {"loss_parallel", plan.dims.loss_parallel}}},
-          {"boundaries", std::move(boundaries)},
-          {"parameters", Json::Members{{"expert", plan.expert_parameters},
-                                       {"total", plan.total_parameters},
-                                       {"exact", plan.exact}}}};
 }
 
 }  // namespace epweave

@@ -6,11 +6,12 @@
 #include <string_view>
 #include <vector>
 
-#include "contract/json.h"
 #include "contract/region.h"
 
 namespace epweave {
 
+inline constexpr std::string_view kPlanKind = "epweave-plan";
+inline constexpr std::int64_t kPlanFormat = 1;
 inline constexpr std::int64_t kMostRanks = 1'048'576;
 inline constexpr std::int64_t kMostExperts = 1'048'576;
 
@@ -58,6 +59,5 @@ struct Plan {
 
 // Throws Error.
 Plan parse_plan(std::string_view text);
-Json::Members plan_document(const Plan& plan);
 
 }  // namespace epweave

@@ -39,7 +39,7 @@ Balance balance(const ModelSizes& model, const Loads& loads, std::int64_t ep,
                                            " experts, but there are ", rows.size(), " loads"));
     }
     sum.before += imbalance(own, ep, rows);
-    own = balanced_owners(sized->runs, ep, rows);
+    own = balanced_owners(own, sized->runs, ep, rows, 0);
     sum.after += imbalance(own, ep, rows);
   }
   const auto count = static_cast<double>(loads.size());

@@ -6,6 +6,7 @@
 
 #include "plan/costs.h"
 #include "plan/layout.h"
+#include "plan/loads.h"
 
 namespace epweave {
 

@@ -25,22 +25,6 @@ std::string with_commas(std::int64_t number) {
   return text;
 }
 
-// To four places, so that the file is the same wherever it is made.
-double rounded(double ratio) { return std::round(ratio * 1e4) / 1e4; }
-
-Json costs_json(const Costs& costs) {
-  return Json::Members{{"ep_size", costs.ep},
-                       {"weights", costs.weights},
-                       {"gradients", costs.gradients},
-                       {"optimizer", costs.optimizer},
-                       {"buffers", costs.buffers},
-                       {"memory", costs.memory()},
-                       {"exchange_sent", costs.exchange_sent},
-                       {"sync_sent", costs.sync_sent},
-                       {"off_node", costs.off_node},
-                       {"fits", costs.fits ? Json(*costs.fits) : Json()}};
-}
-
 std::string aligned(const std::vector<std::vector<std::string>>& rows) {
   std::string text;
   for (const auto& row : rows) {
@@ -133,26 +117,6 @@ std::optional<std::int64_t> parse_bytes(std::string_view text) {
   }
   if (parsed.ec != std::errc() || !(amount >= 1 && amount < 1e18)) return std::nullopt;
   return std::llround(amount);
-}
-
-std::string planning_json(const Planning& planning) {
-  const Workload& workload = planning.workload;
-  Json::Array ranking;
-  for (const Costs& costs : planning.ranking) ranking.push_back(costs_json(costs));
-  Json::Members document = plan_document(planning.plan);
-  document.emplace_back("prediction",
-                        Json::Members{{"tokens", workload.tokens},
-                                      {"gpus_per_node", workload.gpus_per_node},
-                                      {"memory", workload.memory ? Json(*workload.memory) : Json()},
-                                      {"inference", workload.inference},
-                                      {"shard_dense", workload.shard_dense},
-                                      {"weights_by_rank", planning.ranking[0].weights_by_rank},
-                                      {"ranking", std::move(ranking)}});
-  if (planning.balance) {
-    document.emplace_back("imbalance", Json::Members{{"before", rounded(planning.balance->before)},
-                                                     {"after", rounded(planning.balance->after)}});
-  }
-  return Json(std::move(document)).dump();
 }
 
 std::string planning_text(const Planning& planning, const ModelSizes& model, bool names_are_real) {

@@ -9,8 +9,6 @@
 
 namespace epweave {
 
-// The plan file: the plan, and what was predicted for it.
-std::string planning_json(const Planning& planning);
 // The summary and the ranked table. `names_are_real` is false for a model made up from its config.
 std::string planning_text(const Planning& planning, const ModelSizes& model, bool names_are_real);
 

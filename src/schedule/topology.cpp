@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "contract/error.h"
+#include "contract/placement.h"
 #include "text/strings.h"
 
 namespace epweave::schedule {
@@ -47,8 +48,8 @@ Sizes::Sizes(const Topology& topology)
                 concat(topology.owners.size(), " owners are given for ", experts, " experts"));
   }
   for (std::uint32_t expert = 0; expert < experts; ++expert) {
-    const std::int64_t owner =
-        topology.owners.empty() ? expert * topology.ep / experts : topology.owners[expert];
+    const std::int64_t owner = topology.owners.empty() ? even_owner(expert, experts, topology.ep)
+                                                       : topology.owners[expert];
     if (owner < 0 || owner >= ranks) {
       throw Error(codes::kBadTopology, concat("the owner of expert ", expert, ", rank ", owner,
                                               ", is out of range for ep ", ranks));

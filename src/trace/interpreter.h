@@ -63,7 +63,7 @@ class Interpreter {
                                    const std::string& cause);
 
   // objects.cpp
-  Value from_json(const Json& json);
+  Value from_json(const JsonField& json);
   Object* make(Kind kind, std::vector<Value> items = {});
   std::string_view keep(std::string text) { return strings_.emplace_back(std::move(text)); }
   Value attribute(const Value& owner, std::string_view name);

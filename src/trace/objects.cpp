@@ -38,26 +38,23 @@ Object* Interpreter::make(Kind kind, std::vector<Value> items) {
   return &object;
 }
 
-Value Interpreter::from_json(const Json& json) {
-  if (const auto* truth = json.as<bool>()) return *truth;
-  if (const auto* integer = json.as<std::int64_t>()) return *integer;
-  if (const auto* real = json.as<double>()) return *real;
-  if (const auto* text = json.as<std::string>()) return keep(*text);
-  if (json.is_null()) return None();
-  if (const auto* array = json.as<Json::Array>()) {
+Value Interpreter::from_json(const JsonField& json) {
+  if (json.is_list()) {
     Object* list = make(Kind::kList);
-    for (const Json& element : *array) list->items.push_back(from_json(element));
+    for (const JsonField& element : json.items()) list->items.push_back(from_json(element));
     return list;
   }
-  Object* dict = make(Kind::kDict);
-  std::unordered_map<std::string_view, std::size_t> places;
-  for (const auto& [key, value] : *json.as<Json::Members>()) {
-    const auto [place, is_new] = places.emplace(key, dict->keys.size());
-    if (is_new) dict->keys.emplace_back(keep(key));
-    dict->items.resize(dict->keys.size());
-    dict->items[place->second] = from_json(value);
+  if (json.is_object()) {
+    Object* dict = make(Kind::kDict);
+    for (const auto& [key, value] : json.members()) {
+      dict->keys.emplace_back(keep(key));
+      dict->items.push_back(from_json(value));
+    }
+    return dict;
   }
-  return dict;
+  const Value value = std::visit([](auto scalar) { return Value(scalar); }, json.scalar());
+  const std::string_view* text = as_string(value);
+  return text == nullptr ? value : keep(std::string(*text));
 }
 
 bool Interpreter::derives_from(const Object& type, std::string_view library_name,

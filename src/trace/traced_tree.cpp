@@ -14,20 +14,23 @@ using trace::Kind;
 using trace::Object;
 using trace::Value;
 
-const std::string* string_in(const Json* value) {
-  return value == nullptr ? nullptr : value->as<std::string>();
+// Empty unless the key holds a string.
+std::string_view string_at(const JsonField& object, std::string_view key) {
+  const auto field = object.find(key);
+  const bool is_string = field && std::holds_alternative<std::string_view>(field->scalar());
+  return is_string ? field->string() : std::string_view();
 }
 
 // "Class" from an `auto_map` entry such as "owner/repository--module.Class".
-std::string auto_class(const Json& config, std::string_view key) {
-  const Json* map = config.find("auto_map");
-  const std::string* entry = string_in(map == nullptr ? nullptr : map->find(key));
-  return entry == nullptr ? "" : entry->substr(entry->rfind('.') + 1);
+std::string auto_class(const JsonField& config, std::string_view key) {
+  const auto map = config.find("auto_map");
+  const std::string_view entry = map ? string_at(*map, key) : "";
+  return std::string(entry.substr(entry.rfind('.') + 1));
 }
 
 class ModelBuilder {
  public:
-  ModelBuilder(const Json& config, const ModelSource& source, trace::Interpreter& interpreter)
+  ModelBuilder(const JsonField& config, const ModelSource& source, trace::Interpreter& interpreter)
       : config_(config), source_(source), interpreter_(interpreter) {}
 
   Value build() {
@@ -72,8 +75,7 @@ class ModelBuilder {
   Object& model_class() {
     std::vector<std::string> names{source_.class_name};
     if (source_.class_name.empty()) {
-      const JsonField field(config_, codes::kBadConfig);
-      if (field.has("architectures")) names = field["architectures"].strings();
+      if (config_.has("architectures")) names = config_["architectures"].strings();
       for (const auto* key : {"AutoModelForCausalLM", "AutoModel"}) {
         names.push_back(auto_class(config_, key));
       }
@@ -147,8 +149,8 @@ class ModelBuilder {
 
   Object* config_class(const Object& model, const Node& parameter) {
     if (Object* type = class_named(auto_class(config_, "AutoConfig"))) return type;
-    if (const std::string* model_type = string_in(config_.find("model_type"))) {
-      if (Object* type = interpreter_.config_class(*model.unit, *model_type)) return type;
+    if (const auto model_type = string_at(config_, "model_type"); !model_type.empty()) {
+      if (Object* type = interpreter_.config_class(*model.unit, model_type)) return type;
     }
     for (const Object* base : model.lineage) {
       const Value* declared = base->find("config_class");
@@ -172,13 +174,13 @@ class ModelBuilder {
         *interpreter_.global(interpreter_.library("transformers"), "_UnseenConfig"), arguments);
   }
 
-  const Json& config_;
+  const JsonField& config_;
   const ModelSource& source_;
   trace::Interpreter& interpreter_;
 };
 
 template <typename Build>
-ModelTree read_built(const Json& config, const ModelSource& source, const ModelKeys& keys,
+ModelTree read_built(const JsonField& config, const ModelSource& source, const ModelKeys& keys,
                      const Build& build) {
   trace::Interpreter interpreter(
       source.loader, [&](std::string_view name) { return keys.means("experts", name); });
@@ -200,7 +202,7 @@ ModelTree read_built(const Json& config, const ModelSource& source, const ModelK
 
 }  // namespace
 
-Routing routing_of(const Json& config, const ModelKeys& keys) {
+Routing routing_of(const JsonField& config, const ModelKeys& keys) {
   const std::int64_t narrowed = keys.find(config, "expert_input_size");
   return {.top_k = keys.find(config, "top_k"),
           .row_width = narrowed > 0 ? narrowed : keys.find(config, "hidden_size"),
@@ -208,27 +210,28 @@ Routing routing_of(const Json& config, const ModelKeys& keys) {
           .chosen_groups = keys.find(config, "chosen_groups")};
 }
 
-ModelTree trace_model(const Json& config, const ModelSource& source, const ModelKeys& keys) {
+ModelTree trace_model(const JsonField& config, const ModelSource& source, const ModelKeys& keys) {
   return read_built(config, source, keys, [&](trace::Interpreter& interpreter) {
     return ModelBuilder(config, source, interpreter).build();
   });
 }
 
-ModelTree estimate_model(const Json& config, const ModelKeys& keys) {
+ModelTree estimate_model(const JsonField& config, const ModelKeys& keys) {
   for (const std::string_view quantity : {"experts", "hidden_size", "layers", "expert_width"}) {
     if (keys.find(config, quantity) > 0) continue;
     throw Error(codes::kNoSource, concat("there is no source, and the config has none of `",
                                          join(keys.names(quantity), "`, `"), '`'));
   }
-  Json::Members sizes;
-  for (const auto& entry : keys.all())
-    sizes.emplace_back(entry.first, keys.find(config, entry.first));
   const SourceLoader nothing = [](const std::string&) { return nullptr; };
   ModelTree tree =
       read_built(config, {nothing, {}, {}}, keys, [&](trace::Interpreter& interpreter) {
-        return interpreter.call(
-            *interpreter.global(interpreter.library("estimate"), "Estimate"),
-            {{interpreter.from_json(*keys.scopes(config).front()), interpreter.from_json(sizes)}});
+        Object* sizes = interpreter.make(Kind::kDict);
+        for (const auto& entry : keys.all()) {
+          sizes->keys.emplace_back(entry.first);
+          sizes->items.emplace_back(keys.find(config, entry.first));
+        }
+        return interpreter.call(*interpreter.global(interpreter.library("estimate"), "Estimate"),
+                                {{interpreter.from_json(keys.scopes(config).front()), sizes}});
       });
   if (!tree.gaps.empty()) {
     throw Error(codes::kNoSource,

@@ -19,12 +19,12 @@ struct ModelSource {
 
 // Follows the model's constructors on this config. Throws Error where they do not show which
 // blocks there are.
-ModelTree trace_model(const Json& config, const ModelSource& source, const ModelKeys& keys);
+ModelTree trace_model(const JsonField& config, const ModelSource& source, const ModelKeys& keys);
 
 // A typical model with the config's sizes. Its names are made up. Throws Error.
-ModelTree estimate_model(const Json& config, const ModelKeys& keys);
+ModelTree estimate_model(const JsonField& config, const ModelKeys& keys);
 
 // From the config alone.
-Routing routing_of(const Json& config, const ModelKeys& keys);
+Routing routing_of(const JsonField& config, const ModelKeys& keys);
 
 }  // namespace epweave

@@ -1,5 +1,8 @@
 #include "cli/build/build_report.h"
 
+#include <nlohmann/json.hpp>
+
+#include "contract/json.h"
 #include "text/hash.h"
 
 namespace epweave {
@@ -8,29 +11,29 @@ namespace {
 Json unless_empty(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json replacements_json(const Replacements& replacements) {
-  Json::Array applied;
+  Json::array_t applied;
   for (const Patch& patch : replacements.applied) {
-    applied.emplace_back(Json::Members{{"module", patch.module},
-                                       {"class", patch.class_name},
-                                       {"kind", name_of(patch.kind)},
-                                       {"source_form", patch.source_form}});
+    applied.emplace_back(Json{{"module", patch.module},
+                              {"class", patch.class_name},
+                              {"kind", name_of(patch.kind)},
+                              {"source_form", patch.source_form}});
   }
-  return Json::Members{{"declared", replacements.declared},
-                       {"applied", std::move(applied)},
-                       {"unmatched", replacements.unmatched}};
+  return Json{{"declared", replacements.declared},
+              {"applied", std::move(applied)},
+              {"unmatched", replacements.unmatched}};
 }
 
 Json diagnostics_json(const std::vector<Finding>& findings) {
-  Json::Array diagnostics;
+  Json::array_t diagnostics;
   for (const Finding& finding : findings) {
     const Location at = shown_location(finding.location);
-    diagnostics.emplace_back(Json::Members{{"severity", name_of(finding.severity)},
-                                           {"code", finding.code.id},
-                                           {"line", at.line},
-                                           {"column", at.column},
-                                           {"class", finding.class_name},
-                                           {"cause", finding.cause},
-                                           {"remedy", finding.code.remedy}});
+    diagnostics.emplace_back(Json{{"severity", name_of(finding.severity)},
+                                  {"code", finding.code.id},
+                                  {"line", at.line},
+                                  {"column", at.column},
+                                  {"class", finding.class_name},
+                                  {"cause", finding.cause},
+                                  {"remedy", finding.code.remedy}});
   }
   return diagnostics;
 }
@@ -40,17 +43,15 @@ Json snapshot_json(const Snapshot& snapshot) {
   Json plan;
   Json failure;
   if (const auto& own = snapshot.source) {
-    source = Json::Members{{"path", own->path}, {"digest", unless_empty(own->digest)}};
+    source = Json{{"path", own->path}, {"digest", unless_empty(own->digest)}};
   }
   if (const auto& own = snapshot.plan) {
-    plan =
-        Json::Members{{"edits", own->edits}, {"result_digest", unless_empty(own->result_digest)}};
+    plan = Json{{"edits", own->edits}, {"result_digest", unless_empty(own->result_digest)}};
   }
   if (const auto& own = snapshot.failure) {
-    failure =
-        Json::Members{{"stage", own->stage}, {"reason", own->reason}, {"details", own->details}};
+    failure = Json{{"stage", own->stage}, {"reason", own->reason}, {"details", own->details}};
   }
-  return Json::Members{
+  return Json{
       {"source", std::move(source)},
       {"state", name_of(snapshot.state)},
       {"reason", unless_empty(snapshot.reason)},
@@ -60,13 +61,26 @@ Json snapshot_json(const Snapshot& snapshot) {
       {"diagnostics", diagnostics_json(snapshot.diagnostics.value_or(std::vector<Finding>()))}};
 }
 
-}  // namespace
-
-Json::Members build_report(const std::vector<Snapshot>& snapshots) {
-  Json::Array builds;
+Json report_json(const std::vector<Snapshot>& snapshots) {
+  Json::array_t builds;
   for (const Snapshot& snapshot : snapshots) builds.push_back(snapshot_json(snapshot));
   return {
       {"format", kBuildReportFormat}, {"kind", kBuildReportKind}, {"builds", std::move(builds)}};
+}
+
+}  // namespace
+
+std::string build_report(const std::vector<Snapshot>& snapshots) {
+  return dump_json(report_json(snapshots));
+}
+
+std::string build_manifest(const Snapshot& snapshot, const std::string& plan_digest,
+                           const std::map<std::string, std::string>& files) {
+  Json manifest = report_json({snapshot});
+  manifest["plan_digest"] = unless_empty(plan_digest);
+  Json& digests = manifest["files"] = Json::object();
+  for (const auto& [name, content] : files) digests[name] = digest_of(content);
+  return dump_json(manifest);
 }
 
 std::string digest_of(std::string_view bytes) { return "fnv1a64:" + hex_digits(fnv1a(bytes), 16); }

@@ -12,6 +12,7 @@
 #include "cli/io/output_files.h"
 #include "cli/io/paths.h"
 #include "contract/error.h"
+#include "contract/json.h"
 
 namespace epweave {
 namespace {
@@ -46,8 +47,7 @@ struct Manifest {
 Manifest read_manifest(const std::string& path) {
   Manifest manifest;
   try {
-    const Json document = Json::parse(FileReader().read(path), codes::kForeignFiles);
-    const JsonField root(document, codes::kForeignFiles);
+    const JsonField root = parse_json(FileReader().read(path), codes::kForeignFiles);
     root.expect_format(kBuildReportKind, kBuildReportFormat);
     for (const auto& [name, digest] : root["files"].members())
       manifest.digests[name] = digest.string();
@@ -128,13 +128,8 @@ bool PublishedFolder::holds(const std::string& real_file) const {
 }
 
 void PublishedFolder::publish(const Snapshot& snapshot) const {
-  Json::Members digests;
-  for (const auto& [name, content] : files_) digests.emplace_back(name, digest_of(content));
-  Json::Members manifest = build_report({snapshot});
-  manifest.emplace_back("plan_digest", plan_digest_.empty() ? Json() : Json(plan_digest_));
-  manifest.emplace_back("files", std::move(digests));
   PackageFiles all = files_;
-  all[std::string(kManifest)] = Json(std::move(manifest)).dump();
+  all[std::string(kManifest)] = build_manifest(snapshot, plan_digest_, files_);
 
   const std::string draft = concat(folder_of(path_), ".epweave-", ::getpid(), ".tmp");
   std::error_code error;

@@ -36,6 +36,7 @@ Command rewrite_command();
 Command revert_command();
 Command explain_command();
 Command plan_command();
+Command balance_command();
 Command schedule_command();
 
 // Runs the command that the arguments name, and returns the exit code. Throws UsageError.

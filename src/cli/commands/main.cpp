@@ -25,7 +25,7 @@ int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     const int exit_code = run_command_line({rewrite_command(), revert_command(), explain_command(),
-                                            plan_command(), schedule_command()},
+                                            plan_command(), balance_command(), schedule_command()},
                                            {argv + 1, argv + argc});
     if (!flush_standard_output()) throw std::runtime_error("cannot write to standard output");
     return exit_code;

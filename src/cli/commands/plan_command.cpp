@@ -4,9 +4,10 @@
 #include "cli/io/output_files.h"
 #include "cli/io/paths.h"
 #include "cli/output/message.h"
+#include "cli/planning/input_files.h"
 #include "cli/planning/model_folder.h"
-#include "cli/planning/plan_file.h"
 #include "contract/error.h"
+#include "plan/plan_json.h"
 #include "plan/report.h"
 #include "text/strings.h"
 
@@ -92,7 +93,7 @@ int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
 
   const Planning planning = about_file(flags.loads, [&] {
     std::optional<Loads> loads;
-    if (!flags.loads.empty()) loads = parse_loads(read_whole_file(flags.loads));
+    if (!flags.loads.empty()) loads = parse_loads(read_input_file(flags.loads, codes::kBadLoads));
     return make_plan(model.sizes, layout, workload, loads);
   });
   if (!flags.json) Console(stdout).write(planning_text(planning, model.sizes, model.has_source));

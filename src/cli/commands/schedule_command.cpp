@@ -9,7 +9,7 @@
 #include "cli/io/disk.h"
 #include "cli/output/message.h"
 #include "cli/output/schedule_text.h"
-#include "cli/planning/plan_file.h"
+#include "cli/planning/input_files.h"
 #include "contract/error.h"
 #include "contract/rule_file.h"
 #include "schedule/builder.h"

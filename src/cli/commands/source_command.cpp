@@ -12,8 +12,9 @@
 #include "cli/io/output_files.h"
 #include "cli/io/thread_pool.h"
 #include "cli/output/printer.h"
-#include "cli/planning/plan_file.h"
+#include "cli/planning/input_files.h"
 #include "contract/error.h"
+#include "plan/plan_json.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -56,7 +57,7 @@ void load_plan(Invocation& invocation) {
     classes.insert(boundary.source_classes.begin(), boundary.source_classes.end());
   }
   invocation.options.plan = instances;
-  invocation.plan_digest = digest_of(Json(plan_document(plan)).dump());
+  invocation.plan_digest = digest_of(plan_json(plan));
 }
 
 void load_records(Invocation& invocation) {
@@ -111,7 +112,7 @@ int run_job(Invocation invocation, const std::vector<std::string>& paths,
   }
   printer->finish(summary);
   if (!invocation.report_path.empty())
-    write_output(invocation.report_path, Json(build_report(snapshots)).dump());
+    write_output(invocation.report_path, build_report(snapshots));
   return summary.exit_code(invocation);
 }
 

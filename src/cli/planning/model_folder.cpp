@@ -6,9 +6,9 @@
 #include "cli/build/records_file.h"
 #include "cli/io/disk.h"
 #include "cli/io/paths.h"
-#include "cli/planning/plan_file.h"
+#include "cli/planning/input_files.h"
 #include "cli/planning/safetensors_files.h"
-#include "contract/codes.h"
+#include "contract/error.h"
 #include "plan/recorded_tree.h"
 #include "text/strings.h"
 #include "trace/traced_tree.h"
@@ -78,15 +78,14 @@ std::vector<std::string> python_files(const std::string& folder) {
   return files;
 }
 
-std::vector<std::string> source_files(const ModelInputs& inputs, const Json& config) {
+std::vector<std::string> source_files(const ModelInputs& inputs, const JsonField& config) {
   if (inputs.source.empty()) return python_files(as_folder(absolute_path(inputs.folder)));
   const std::string given = absolute_path(inputs.source);
   if (kind_of(given) == FileKind::kFile) return {given};
   if (kind_of(given) != FileKind::kFolder) {
     throw Error(codes::kMissingPath, "there is no such file or folder", inputs.source);
   }
-  const JsonField field(config, codes::kBadConfig);
-  std::string stem = field.has("model_type") ? field["model_type"].string() : "";
+  std::string stem = config.has("model_type") ? config["model_type"].string() : "";
   std::ranges::replace(stem, '-', '_');
   // A part's type extends that of its folder, as "x_text" does "x".
   while (!stem.empty() && std::ranges::all_of(stem, is_word_byte)) {
@@ -101,7 +100,7 @@ std::vector<std::string> source_files(const ModelInputs& inputs, const Json& con
   return files;
 }
 
-ModelTree from_source(const Json& config, ModelSource source, const ModelKeys& keys,
+ModelTree from_source(const JsonField& config, ModelSource source, const ModelKeys& keys,
                       Projects& projects) {
   const std::vector<Declaration>& declarations =
       usable(*projects.scope_of_file(source.files.front()).project).settings.boundaries;
@@ -125,7 +124,7 @@ ModelTree from_source(const Json& config, ModelSource source, const ModelKeys& k
   return trace_model(config, source, keys);
 }
 
-ModelTree from_records(const std::string& path, const Json& config, const ModelKeys& keys,
+ModelTree from_records(const std::string& path, const JsonField& config, const ModelKeys& keys,
                        Projects& projects) {
   const auto records = std::make_shared<const Records>(read_records(path));
   SourceCache cache(projects, {.records = records});
@@ -134,9 +133,8 @@ ModelTree from_records(const std::string& path, const Json& config, const ModelK
   return tree;
 }
 
-std::int64_t configured_element_bytes(const Json& config, const ModelKeys& keys) {
-  for (const Json* scope : keys.scopes(config)) {
-    const JsonField field(*scope, codes::kBadConfig);
+std::int64_t configured_element_bytes(const JsonField& config, const ModelKeys& keys) {
+  for (const JsonField& field : keys.scopes(config)) {
     for (const std::string_view key : {"dtype", "torch_dtype"}) {
       if (!field.has(key)) continue;
       if (const std::int64_t bytes = bytes_of_dtype(field[key].string())) return bytes;
@@ -148,8 +146,8 @@ std::int64_t configured_element_bytes(const Json& config, const ModelKeys& keys)
 LoadedModel load(const ModelInputs& inputs, const std::string& config_path, Projects& projects) {
   const ModelKeys keys = builtin_keys();
   const bool needs_config = inputs.records.empty() || kind_of(config_path) != FileKind::kMissing;
-  const Json config =
-      Json::parse(needs_config ? read_whole_file(config_path) : "{}", codes::kBadConfig);
+  const JsonField config = parse_json(
+      needs_config ? read_input_file(config_path, codes::kBadConfig) : "{}", codes::kBadConfig);
   keys.check(config);
 
   LoadedModel model;

@@ -40,21 +40,21 @@ std::string read_header(const std::string& path) {
   return header;
 }
 
-// A folder may hold the same weights twice, in two layouts, so the index and the usual name win.
+// A folder may hold the same weights in two layouts. The order is that of transformers.
 std::set<std::string> shards_in(const std::string& folder) {
+  if (kind_of(folder + "model.safetensors") == FileKind::kFile) return {"model.safetensors"};
   std::set<std::string> shards;
   const std::string index = folder + "model.safetensors.index.json";
   if (kind_of(index) == FileKind::kFile) {
     about_file(index, [&] {
-      const Json document = Json::parse(read_whole_file(index), codes::kBadHeader);
-      for (const auto& entry : JsonField(document, codes::kBadHeader)["weight_map"].members()) {
+      const JsonField document = parse_json(read_whole_file(index), codes::kBadHeader);
+      for (const auto& entry : document["weight_map"].members()) {
         shards.insert(entry.second.string());
       }
     });
     return shards;
   }
   for (const FolderEntry& entry : list_folder(folder)) {
-    if (entry.name == "model.safetensors") return {entry.name};
     if (entry.name.ends_with(".safetensors")) shards.insert(entry.name);
   }
   return shards;
