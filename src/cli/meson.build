@@ -38,6 +38,7 @@ cli_sources = files(
   'output/schedule_text.cpp',
   'output/text_printer.cpp',
   'planning/input_files.cpp',
+  'planning/installed_package.cpp',
   'planning/model_folder.cpp',
   'planning/safetensors_files.cpp',
   'settings/boundary_settings.cpp',

@@ -83,14 +83,23 @@ std::vector<StoredTensor> parse_safetensors_header(std::string_view header) {
   return tensors;
 }
 
+bool is_quantised(const std::vector<StoredTensor>& tensors) {
+  double excess = 0;
+  for (const StoredTensor& tensor : tensors) {
+    const auto count = static_cast<double>(element_count(tensor.weight, codes::kBadHeader));
+    excess += tensor.is_plain ? -count : count;
+  }
+  return excess > 0;
+}
+
 std::vector<Finding> apply_checkpoint(const std::vector<StoredTensor>& tensors, ModelTree& tree) {
   fill_gaps(tensors, tree);
   std::unordered_map<std::string_view, const StoredTensor*> by_name;
   std::map<std::int64_t, double> elements_by_width;
-  double packed = 0;
   for (const StoredTensor& tensor : tensors) {
     by_name.emplace(tensor.weight.name, &tensor);
-    (tensor.is_plain ? elements_by_width[tensor.weight.element_bytes] : packed) +=
+    if (!tensor.is_plain) continue;
+    elements_by_width[tensor.weight.element_bytes] +=
         static_cast<double>(element_count(tensor.weight, codes::kBadHeader));
   }
   if (elements_by_width.empty()) return {};
@@ -98,10 +107,6 @@ std::vector<Finding> apply_checkpoint(const std::vector<StoredTensor>& tensors, 
                                                [](const auto& entry) { return entry.second; });
 
   std::vector<Finding> findings;
-  if (packed > usual.second) {
-    findings.push_back(warning("the checkpoint is quantised; the plan is for unquantised weights"));
-    return findings;
-  }
   // Names that differ prove nothing: transformers renames and fuses tensors as it loads them.
   for (Weight& weight : tree.weights) {
     const auto found = by_name.find(weight.name);

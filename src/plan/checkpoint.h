@@ -20,6 +20,9 @@ struct StoredTensor {
 // Throws Error.
 std::vector<StoredTensor> parse_safetensors_header(std::string_view header);
 
+// Whether most of the elements are packed or have under 16 bits.
+bool is_quantised(const std::vector<StoredTensor>& tensors);
+
 // Fills the tree's gaps and dtypes from a checkpoint. Returns warnings about where the two differ.
 std::vector<Finding> apply_checkpoint(const std::vector<StoredTensor>& tensors, ModelTree& tree);
 

@@ -10,25 +10,24 @@ namespace {
 
 constexpr double kIndexBytes = 8;
 constexpr double kRoutingWeightBytes = 4;
-constexpr std::int64_t kAdamMoments = 2;
 constexpr double kLargestFigure = 1e18;
 
 double real(std::int64_t number) { return static_cast<double>(number); }
-std::int64_t whole(double bytes) { return std::llround(std::min(bytes, kLargestFigure)); }
+
+double log_factorial(double number) {
+  int sign = 0;
+  return ::lgamma_r(number + 1, &sign);
+}
+
+double log_choose(double n, double k) {
+  return log_factorial(n) - log_factorial(k) - log_factorial(n - k);
+}
 
 // The chance that `draws` distinct picks among `all` avoid `some` of them.
 double chance_of_none(double all, double some, std::int64_t draws) {
-  double chance = 1;
-  for (std::int64_t i = 0; i < draws && chance > 0; ++i) {
-    chance *= all - real(i) > some ? 1 - some / (all - real(i)) : 0;
-  }
-  return chance;
-}
-
-double log_choose(std::int64_t n, std::int64_t k) {
-  double sum = 0;
-  for (std::int64_t i = 0; i < k; ++i) sum += std::log(real(n - i) / real(i + 1));
-  return sum;
+  if (some == 0) return 1;
+  if (all - some <= real(draws - 1)) return 0;
+  return std::exp(log_choose(all - some, real(draws)) - log_choose(all, real(draws)));
 }
 
 // The chance that a token chooses any of a rank's experts, which lie in `touched` groups.
@@ -41,9 +40,9 @@ double chance_of_any(const Routing& routing, std::int64_t experts, std::int64_t 
   double none = 0;
   for (std::int64_t hit = std::max<std::int64_t>(0, chosen + touched - groups);
        hit <= std::min(touched, chosen); ++hit) {
-    const double likelihood =
-        std::exp(log_choose(touched, hit) + log_choose(groups - touched, chosen - hit) -
-                 log_choose(groups, chosen));
+    const double likelihood = std::exp(log_choose(real(touched), real(hit)) +
+                                       log_choose(real(groups - touched), real(chosen - hit)) -
+                                       log_choose(real(groups), real(chosen)));
     none += likelihood * chance_of_none(real(experts / groups * chosen),
                                         real(held * hit) / real(touched), top_k);
   }
@@ -106,80 +105,115 @@ Traffic ring_pass(double bytes, std::int64_t size, std::int64_t stride, std::int
           size * stride <= per_node ? 0 : sent * std::min(1.0, real(stride) / real(per_node))};
 }
 
-struct Stage {
-  std::int64_t dense = 0;
-  std::vector<std::int64_t> experts;  // By rank.
-  double buffers = 0;
-};
+// Adds a block to its layer's share. Returns the bytes that the mean rank sends for it.
+double add_block(const ModelSizes& model, const SizedBlock& sized, const BlockPlacement& placement,
+                 std::int64_t ep, const Workload& workload, ExpertShare& share) {
+  const double bytes = compute_bytes(model, workload);
+  const std::int64_t top_k = std::max<std::int64_t>(sized.block.routing.top_k, 1);
+  // A routed row carries all of its token's choices and their weights.
+  const double choices =
+      sized.block.form == RegionKind::kRouted ? real(sized.block.routing.top_k) : 0;
+  const double row = (real(sized.width_out) + real(sized.width_back)) * bytes +
+                     choices * std::min(kRoutingWeightBytes, bytes);
+  const double forward = row + choices * kIndexBytes;
+  const std::vector<double> rows = rows_by_rank(sized, placement.owners, ep);
+  const double tokens = real(workload.tokens);
+  const double sent = tokens * std::accumulate(rows.begin(), rows.end(), 0.0);
+  const double received = tokens * real(ep) * std::ranges::max(rows);
+  share.buffers = std::max(share.buffers, (sent + received) * forward / 2);
+
+  std::vector<std::int64_t> held(ep);
+  for (const std::int64_t owner : placement.owners) ++held[owner];
+  const double most = real(std::ranges::max(held));
+  const double part =
+      std::max(most * real(ep) / real(std::ssize(placement.owners)), placement.imbalance);
+  const double served =
+      sized.block.form == RegionKind::kDense ? most * real(ep) : part * real(top_k);
+  add_activations(model, sized, workload, tokens * served, share);
+
+  const double passes = workload.inference ? forward : (workload.recompute ? 2 : 1) * forward + row;
+  return sent * real(ep - 1) / real(ep) * passes;
+}
+
+// `shares` gets the weights of the stage's fullest rank. Returns those of each rank.
+std::vector<double> share_weights(const ModelSizes& model, const std::vector<std::size_t>& blocks,
+                                  const std::vector<BlockPlacement>& placements, std::int64_t ep,
+                                  std::vector<ExpertShare>& shares) {
+  std::vector<double> by_rank(ep);
+  for (const std::size_t i : blocks) {
+    for (std::size_t e = 0; const std::int64_t owner : placements[i].owners) {
+      by_rank[owner] += real(model.blocks[i].expert_bytes[e++]);
+    }
+  }
+  const std::int64_t fullest = std::ranges::max_element(by_rank) - by_rank.begin();
+  for (const std::size_t i : blocks) {
+    const SizedBlock& sized = model.blocks[i];
+    for (std::size_t e = 0; e < sized.expert_bytes.size(); ++e) {
+      if (placements[i].owners[e] == fullest)
+        shares[sized.layer].bytes += real(sized.expert_bytes[e]);
+    }
+  }
+  return by_rank;
+}
+
+// Gradients cross a ring twice to be averaged, or once if they stay sharded. Sharded weights are
+// gathered for each direction.
+double ring_passes(const ModelSizes& model, const Workload& workload, bool is_sharded) {
+  const double gather = compute_bytes(model, workload) / real(model.element_bytes);
+  if (workload.inference) return is_sharded ? gather : 0;
+  return is_sharded ? 2 * gather + 1 : 2;
+}
 
 }  // namespace
 
-Costs estimate_costs(const ModelSizes& model, const ParallelDims& dims, const Workload& workload,
-                     const std::vector<Owners>& owners) {
-  const std::int64_t layers = std::ssize(model.dense_bytes_by_layer);
-  std::vector<Stage> stages(dims.pp, {0, std::vector<std::int64_t>(dims.ep)});
-  const auto stage_of = [&](std::int64_t layer) -> Stage& {
-    return stages[layer * dims.pp / layers];
-  };
-  for (std::int64_t layer = 0; layer < layers; ++layer) {
-    stage_of(layer).dense += model.dense_bytes_by_layer[layer];
-  }
+std::int64_t whole_bytes(double bytes) { return std::llround(std::min(bytes, kLargestFigure)); }
 
+std::int64_t Costs::peak() const { return whole_bytes(memory.peak.total()); }
+
+Costs estimate_costs(const ModelSizes& model, const ParallelDims& dims, const Workload& workload,
+                     const std::vector<BlockPlacement>& placements) {
+  std::vector<ExpertShare> shares(model.layers.size());
+  std::vector<std::vector<std::size_t>> blocks_by_stage(dims.pp);
   double exchanged = 0;
-  double expert_bytes = 0;
   for (std::size_t i = 0; i < model.blocks.size(); ++i) {
     const SizedBlock& sized = model.blocks[i];
     if (sized.runs.empty()) continue;
-    Stage& stage = stage_of(sized.layer);
-    for (std::size_t e = 0; e < owners[i].size(); ++e) {
-      stage.experts[owners[i][e]] += sized.expert_bytes[e];
-      expert_bytes += real(sized.expert_bytes[e]);
-    }
-    // A routed row carries all of its token's choices and their weights.
-    const double choices =
-        sized.block.form == RegionKind::kRouted ? real(sized.block.routing.top_k) : 0;
-    const double row = real(sized.width_out + sized.width_back) * real(model.element_bytes) +
-                       choices * std::min(kRoutingWeightBytes, real(model.element_bytes));
-    const double forward = row + choices * kIndexBytes;
-    const std::vector<double> rows = rows_by_rank(sized, owners[i], dims.ep);
-    const double leaving = real(workload.tokens) * real(dims.ep - 1) / real(dims.ep);
-    const double mean = leaving * std::accumulate(rows.begin(), rows.end(), 0.0);
-    exchanged += mean * (forward + (workload.inference ? 0 : row));
-    const double busiest = leaving * real(dims.ep) * std::ranges::max(rows);
-    stage.buffers = std::max(stage.buffers, (mean + busiest) * forward);
+    blocks_by_stage[sized.layer * dims.pp / std::ssize(model.layers)].push_back(i);
+    exchanged += add_block(model, sized, placements[i], dims.ep, workload, shares[sized.layer]);
   }
 
   Costs costs;
-  costs.ep = dims.ep;
-  const std::int64_t data = dims.dp * dims.cp;
-  const std::int64_t shards = dims.tp * (workload.shard_dense ? data : 1);
-  const std::int64_t copies = workload.inference ? 1 : 2 + kAdamMoments;
-  double dense_bytes = 0;
-  for (Stage& stage : stages) {
-    dense_bytes += real(stage.dense);
-    for (std::int64_t& bytes : stage.experts) bytes += (stage.dense + shards - 1) / shards;
-    const std::int64_t weights = std::ranges::max(stage.experts);
-    if (weights * copies + whole(stage.buffers) <= costs.memory()) continue;
-    costs.weights = weights;
-    costs.gradients = workload.inference ? 0 : weights;
-    costs.optimizer = workload.inference ? 0 : kAdamMoments * weights;
-    costs.buffers = whole(stage.buffers);
-    costs.weights_by_rank = stage.experts;
+  costs.dims = dims;
+  const std::int64_t replicas = dims.stage_size() / dims.ep;
+  double expert_bytes = 0;
+  for (std::int64_t stage = 0; stage < dims.pp; ++stage) {
+    const std::vector<double> experts =
+        share_weights(model, blocks_by_stage[stage], placements, dims.ep, shares);
+    expert_bytes += std::accumulate(experts.begin(), experts.end(), 0.0);
+    const StageMemory memory = stage_memory(model, dims, workload, shares, stage);
+    if (stage > 0 && memory.peak.total() <= costs.memory.peak.total()) continue;
+    costs.memory = memory;
+    costs.weights_by_rank.clear();
+    for (const double most = std::ranges::max(experts); const double bytes : experts) {
+      const double fewer = (most - bytes) / real(workload.shard_experts ? replicas : 1);
+      costs.weights_by_rank.push_back(whole_bytes(memory.most.weights - fewer));
+    }
   }
-  if (workload.memory) costs.fits = costs.memory() <= *workload.memory;
+  if (workload.memory) costs.fits = costs.peak() <= *workload.memory;
 
-  // An all-reduce is two passes. Sharded weights are gathered for each direction instead.
-  const double expert_passes = workload.inference ? 0 : 2;
-  const double dense_passes = expert_passes + (workload.shard_dense ? 1 : 0);
-  const Traffic dense = ring_pass(dense_passes * dense_bytes / real(dims.pp * dims.tp), data,
-                                  dims.tp, workload.gpus_per_node);
-  const Traffic experts = ring_pass(expert_passes * expert_bytes / real(dims.pp * dims.ep),
-                                    dims.stage_size() / dims.ep, dims.ep, workload.gpus_per_node);
+  double dense_bytes = real(model.bytes_before_layers + model.bytes_after_layers);
+  for (const SizedLayer& layer : model.layers) dense_bytes += real(layer.dense_bytes);
+  const Traffic dense = ring_pass(
+      ring_passes(model, workload, workload.shard_dense) * dense_bytes / real(dims.pp * dims.tp),
+      dims.dp * dims.cp, dims.tp, workload.gpus_per_node);
+  const Traffic experts = ring_pass(
+      ring_passes(model, workload, workload.shard_experts) * expert_bytes / real(dims.pp * dims.ep),
+      replicas, dims.ep, workload.gpus_per_node);
   exchanged /= real(dims.pp);
-  costs.exchange_sent = whole(exchanged);
-  costs.sync_sent = whole(dense.sent + experts.sent);
-  costs.off_node = whole(exchanged * share_of_pairs_apart(dims, workload.gpus_per_node) +
-                         dense.off_node + experts.off_node);
+  costs.exchange_sent = whole_bytes(exchanged);
+  costs.sync_sent = whole_bytes(dense.sent + experts.sent);
+  costs.off_node = whole_bytes(exchanged * share_of_pairs_apart(dims, workload.gpus_per_node) +
+                               dense.off_node + experts.off_node);
   return costs;
 }
 

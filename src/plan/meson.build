@@ -4,6 +4,7 @@ library_sources += files(
   'costs.cpp',
   'layout.cpp',
   'loads.cpp',
+  'memory.cpp',
   'model_keys.cpp',
   'plan.cpp',
   'plan_json.cpp',
@@ -11,4 +12,5 @@ library_sources += files(
   'recorded_tree.cpp',
   'report.cpp',
   'sizes.cpp',
+  'widths.cpp',
 )

@@ -18,8 +18,7 @@ bool ModelKeys::means(std::string_view quantity, std::string_view name) const {
 void ModelKeys::check(const JsonField& config) const {
   if (!config.is_object()) config.reject("must be an object");
   for (const JsonField& scope : scopes(config)) {
-    for (const std::string_view quantity :
-         {"experts", "top_k", "hidden_size", "layers", "heads", "key_value_heads"}) {
+    for (const std::string_view quantity : {"experts", "top_k", "hidden_size", "layers"}) {
       for (const std::string& name : names(quantity)) {
         // Some configs give a value for each layer.
         const auto value = scope.find(name);
@@ -64,6 +63,21 @@ std::int64_t ModelKeys::find(const JsonField& config, std::string_view quantity)
     }
   }
   return 0;
+}
+
+Dimensions dimensions_of(const std::function<std::int64_t(std::string_view)>& find) {
+  const auto size = [&](std::string_view quantity) {
+    return std::min<std::int64_t>(find(quantity), INT32_MAX);
+  };
+  Dimensions found{size("heads"), size("key_value_heads"), 0, size("vocabulary")};
+  if (found.heads == 0) return found;
+  if (found.key_value_heads == 0) found.key_value_heads = found.heads;
+  const std::int64_t head =
+      size("head_size") > 0 ? size("head_size") : size("hidden_size") / found.heads;
+  const std::int64_t latent = size("latent_cache_size");
+  found.cached_width =
+      latent > 0 ? latent + size("rotary_cache_size") : 2 * found.key_value_heads * head;
+  return found;
 }
 
 }  // namespace epweave

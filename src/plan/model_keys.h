@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "contract/json.h"
+#include "plan/model_tree.h"
 
 namespace epweave {
 
@@ -31,5 +33,8 @@ class ModelKeys {
  private:
   Aliases aliases_;
 };
+
+// `find` gives the value of a quantity, or zero.
+Dimensions dimensions_of(const std::function<std::int64_t(std::string_view)>& find);
 
 }  // namespace epweave

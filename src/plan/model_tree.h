@@ -24,6 +24,15 @@ struct Routing {
   std::int64_t row_width = 0;
   std::int64_t groups = 0;
   std::int64_t chosen_groups = 0;
+  bool is_clamped = false;
+};
+
+// What decides memory besides the weights' shapes. Each is zero if it is not known.
+struct Dimensions {
+  std::int64_t heads = 0;
+  std::int64_t key_value_heads = 0;
+  std::int64_t cached_width = 0;  // Of one token in one layer of the KV cache.
+  std::int64_t vocabulary = 0;
 };
 
 struct TreeBlock {
@@ -55,6 +64,8 @@ struct ModelTree {
   std::vector<TreeBlock> blocks;
   std::vector<Gap> gaps;
   std::int64_t hidden_size = 0;
+  Dimensions dimensions;
+  bool has_only_eager_attention = false;
 };
 
 inline bool is_declared(RegionKind form) {

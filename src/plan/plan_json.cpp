@@ -53,12 +53,17 @@ Json plan_document(const Plan& plan) {
 }
 
 Json costs_json(const Costs& costs) {
-  return {{"ep_size", costs.ep},
-          {"weights", costs.weights},
-          {"gradients", costs.gradients},
-          {"optimizer", costs.optimizer},
-          {"buffers", costs.buffers},
-          {"memory", costs.memory()},
+  const Memory& most = costs.memory.most;
+  return {{"ep_size", costs.dims.ep},
+          {"tp_size", costs.dims.tp},
+          {"pp_size", costs.dims.pp},
+          {"weights", whole_bytes(most.weights)},
+          {"gradients", whole_bytes(most.gradients)},
+          {"optimizer", whole_bytes(most.optimizer)},
+          {"activations", whole_bytes(most.activations)},
+          {"buffers", whole_bytes(most.buffers)},
+          {"peak", costs.peak()},
+          {"memory", costs.peak()},
           {"exchange_sent", costs.exchange_sent},
           {"sync_sent", costs.sync_sent},
           {"off_node", costs.off_node},
@@ -73,13 +78,28 @@ std::string planning_json(const Planning& planning) {
   const Workload& workload = planning.workload;
   Json::array_t ranking;
   for (const Costs& costs : planning.ranking) ranking.push_back(costs_json(costs));
+  const Costs& own = planning.ranking[0];
+  Json at_peak{{"moment", own.memory.peak.moment}};
+  for (const auto& [name, bytes] : own.memory.peak.parts()) {
+    at_peak[std::string(name)] = whole_bytes(bytes);
+  }
   Json document = plan_document(planning.plan);
   document["prediction"] = {{"tokens", workload.tokens},
                             {"gpus_per_node", workload.gpus_per_node},
                             {"memory", or_null(workload.memory)},
                             {"inference", workload.inference},
                             {"shard_dense", workload.shard_dense},
-                            {"weights_by_rank", planning.ranking[0].weights_by_rank},
+                            {"shard_experts", workload.shard_experts},
+                            {"mixed_precision", workload.mixed},
+                            {"recompute", workload.recompute ? "full" : "none"},
+                            {"optimizer", workload.optimizer},
+                            {"accumulate", workload.accumulate},
+                            {"attention", workload.eager_attention ? "eager" : "fused"},
+                            {"sequence_length", or_null(workload.sequence_length)},
+                            {"cached_tokens", or_null(workload.cached_tokens)},
+                            {"peak", own.peak()},
+                            {"at_peak", std::move(at_peak)},
+                            {"weights_by_rank", own.weights_by_rank},
                             {"ranking", std::move(ranking)}};
   if (planning.balance) {
     document["imbalance"] = {{"before", rounded(planning.balance->before)},

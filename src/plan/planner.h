@@ -22,9 +22,13 @@ struct Planning {
   Workload workload;
   std::vector<Costs> ranking;  // The plan's own come first.
   std::optional<Balance> balance;
+  bool is_searched = false;  // Nothing fitted without tensor or pipeline parallelism.
+  std::optional<Costs>
+      nearest;  // If nothing fitted with them either: the least peak that they gave.
 };
 
-// Chooses `ep` if the request has none, and places the experts. Throws Error.
+// Chooses `ep` if the request has none, and likewise `tp` and `pp` if nothing fits without them.
+// Places the experts. Throws Error.
 Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const Workload& workload,
                    const std::optional<Loads>& loads);
 

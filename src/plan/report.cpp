@@ -25,6 +25,8 @@ std::string with_commas(std::int64_t number) {
   return text;
 }
 
+std::string shown(double bytes) { return format_bytes(whole_bytes(bytes)); }
+
 std::string aligned(const std::vector<std::vector<std::string>>& rows) {
   std::string text;
   for (const auto& row : rows) {
@@ -40,14 +42,24 @@ std::string aligned(const std::vector<std::vector<std::string>>& rows) {
 }
 
 std::string table(const Planning& planning) {
-  std::vector<std::vector<std::string>> rows{{"", "ep", "weights", "gradients", "optimizer",
-                                              "buffers", "memory", "exchange", "sync", "off node"}};
+  const bool is_training = !planning.workload.inference;
+  std::vector<std::vector<std::string>> rows{{"", "ep", "weights"}};
+  const auto add = [](std::vector<std::string>& row, std::initializer_list<std::string> cells) {
+    row.insert(row.end(), cells);
+  };
+  if (planning.is_searched) rows[0].insert(rows[0].begin() + 1, {"pp", "tp"});
+  if (is_training) add(rows[0], {"gradients", "optimizer", "activations"});
+  add(rows[0], {"peak", "exchange", "sync", "off node"});
   if (planning.workload.memory) rows[0].emplace_back("fits");
   for (const Costs& costs : planning.ranking) {
-    std::vector<std::string> row{rows.size() == 1 ? "*" : "", std::to_string(costs.ep)};
+    const Memory& most = costs.memory.most;
+    std::vector<std::string> row{rows.size() == 1 ? "*" : ""};
+    if (planning.is_searched) add(row, {concat(costs.dims.pp), concat(costs.dims.tp)});
+    add(row, {concat(costs.dims.ep), shown(most.weights)});
+    if (is_training)
+      add(row, {shown(most.gradients), shown(most.optimizer), shown(most.activations)});
     for (const std::int64_t bytes :
-         {costs.weights, costs.gradients, costs.optimizer, costs.buffers, costs.memory(),
-          costs.exchange_sent, costs.sync_sent, costs.off_node}) {
+         {costs.peak(), costs.exchange_sent, costs.sync_sent, costs.off_node}) {
       row.push_back(format_bytes(bytes));
     }
     if (costs.fits) row.emplace_back(*costs.fits ? "yes" : "no");
@@ -70,24 +82,58 @@ std::string blocks_line(const Plan& plan, bool names_are_real) {
   return concat(line, plan.experts, " experts", plan.top_k > 0 ? concat(", top ", plan.top_k) : "");
 }
 
-std::string notes(const Planning& planning) {
+std::string workload_lines(const Workload& workload) {
+  std::vector<std::string> parts{workload.inference ? "inference"
+                                                    : "training with " + workload.optimizer};
+  if (workload.mixed) parts.emplace_back("mixed precision");
+  if (workload.recompute && !workload.inference) parts.emplace_back("recomputation");
+  if (workload.accumulate && !workload.inference) parts.emplace_back("accumulation");
+  if (workload.eager_attention) parts.emplace_back("eager attention");
+  if (workload.shard_dense) parts.emplace_back("dense weights sharded");
+  if (workload.shard_experts) parts.emplace_back("experts sharded");
+  return concat("Workload    ", join(parts, ", "), "\n            ", with_commas(workload.tokens),
+                " tokens a rank, ", workload.gpus_per_node, " ranks a node",
+                workload.memory ? concat(", ", format_bytes(*workload.memory), " each") : "", '\n');
+}
+
+std::string peak_lines(const Costs& costs) {
+  constexpr std::size_t kPartsInALine = 4;
+  std::string text = concat("Peak        ", format_bytes(costs.peak()), " in live tensors (",
+                            costs.memory.peak.moment, ')');
+  for (std::size_t count = 0; const auto& [name, bytes] : costs.memory.peak.parts()) {
+    if (bytes < 1) continue;
+    text += concat(count > 0 ? "," : "", count % kPartsInALine == 0 ? "\n            " : " ",
+                   name == "kv_cache" ? "KV cache" : name, ' ', shown(bytes));
+    ++count;
+  }
+  return text + '\n';
+}
+
+std::string notes(const Planning& planning, const ModelSizes& model) {
   const Plan& plan = planning.plan;
   const Workload& workload = planning.workload;
-  std::string text =
-      concat("Memory is that of the fullest rank. It leaves out activations, ",
-             workload.inference ? "the KV cache" : "master weights",
-             " and the\nframework's own. Traffic is what a rank sends in a step under balanced "
-             "routing: rows "
-             "for\nexperts (exchange), and ",
-             workload.inference ? "sharded weights" : "weights' gradients", " (sync).\n");
+  std::string text = concat(
+      "Memory is that of the fullest rank. Leave room for the allocator, the framework and uneven\n"
+      "routing. Traffic is what a rank sends in a step: rows for experts (exchange), and\n",
+      workload.inference ? "sharded weights" : "weights' gradients", " (sync).\n");
+  if (!workload.inference && !workload.mixed && model.element_bytes == 2) {
+    text += "Weights and optimizer state have 16 bits. For float32 ones, use --precision mixed.\n";
+  }
+  if (std::ranges::any_of(model.layers, &SizedLayer::is_recurrent)) {
+    text += "Layers with convolutions are counted by their projections, without their own state.\n";
+  }
+  if (planning.is_searched) text += "Nothing fits with less tensor or pipeline parallelism.\n";
   if (plan.dims.tp > 1) text += "Tensor parallelism is taken to divide all dense weights evenly.\n";
   if (plan.dims.tp * plan.dims.cp * plan.dims.pp > 1) {
     text += "The traffic of tensor, context and pipeline parallelism is left out.\n";
   }
-  if (plan.top_k == 0) text += "The config gives no top-k, so traffic is for one choice a token.\n";
-  if (plan.hidden_size == 0) text += "The config gives no hidden size, so rows are left out.\n";
+  if (workload.inference && model.dimensions.heads == 0)
+    text += "The config gives no attention heads, so the KV cache is left out.\n";
+  if (plan.top_k == 0) text += "The config gives no top-k, so each token is taken to choose one.\n";
+  if (plan.hidden_size == 0)
+    text += "The config gives no hidden size, so activations and rows are left out.\n";
   if (!workload.memory && planning.ranking.size() > 1) {
-    text += "This is ranked by weights. With --memory, it is the least traffic that fits.\n";
+    text += "This is ranked by peak. With --memory, it is the least traffic that fits.\n";
   }
   return text;
 }
@@ -122,25 +168,32 @@ std::optional<std::int64_t> parse_bytes(std::string_view text) {
 std::string planning_text(const Planning& planning, const ModelSizes& model, bool names_are_real) {
   const Plan& plan = planning.plan;
   const ParallelDims& dims = plan.dims;
-  const Workload& workload = planning.workload;
-  std::string text = concat(
-      "Blocks      ", blocks_line(plan, names_are_real), names_are_real ? "" : " (estimate)",
-      "\nParameters  ", with_commas(plan.total_parameters), " of ", model.element_bytes, " bytes, ",
-      with_commas(plan.expert_parameters), " in routed experts", plan.exact ? "" : " (estimate)",
-      "\nLayout      ", dims.world_size(), " ranks = pp ", dims.pp, " x dp ", dims.dp, " x cp ",
-      dims.cp, " x tp ", dims.tp, ", with ep ", dims.ep,
-      dims.sequence_parallel ? ", sequence parallel" : "",
-      dims.loss_parallel ? ", loss parallel" : "", "\nWorkload    ",
-      workload.inference ? "inference" : "training with AdamW", ", ", with_commas(workload.tokens),
-      " tokens a rank, ", workload.gpus_per_node, " ranks a node",
-      workload.memory ? concat(", ", format_bytes(*workload.memory), " each") : "",
-      workload.shard_dense ? ", dense weights sharded" : "", '\n');
+  std::string text =
+      concat("Blocks      ", blocks_line(plan, names_are_real), names_are_real ? "" : " (estimate)",
+             "\nParameters  ", with_commas(plan.total_parameters), " of ", model.element_bytes,
+             " bytes, ", with_commas(plan.expert_parameters), " in routed experts",
+             plan.exact ? "" : " (estimate)", "\nLayout      ", dims.world_size(), " ranks = pp ",
+             dims.pp, " x dp ", dims.dp, " x cp ", dims.cp, " x tp ", dims.tp, ", with ep ",
+             dims.ep, dims.sequence_parallel ? ", sequence parallel" : "",
+             dims.loss_parallel ? ", loss parallel" : "", '\n', workload_lines(planning.workload),
+             peak_lines(planning.ranking[0]));
   if (const auto& balance = planning.balance) {
     text += concat("Imbalance   ", fixed(balance->before, 3), " before, ", fixed(balance->after, 3),
                    " after (the busiest rank over the mean, in ", balance->blocks, " of ",
                    plan.boundaries.size(), " blocks)\n");
   }
-  return concat(text, '\n', table(planning), '\n', notes(planning));
+  return concat(text, '\n', table(planning), '\n', notes(planning, model));
+}
+
+std::string shortfall_text(const Planning& planning) {
+  const Costs& own = planning.ranking[0];
+  std::string text = concat("with ep ", own.dims.ep, ", a rank needs ", format_bytes(own.peak()),
+                            " and has ", format_bytes(*planning.workload.memory));
+  if (const auto& nearest = planning.nearest; nearest && nearest->peak() < own.peak()) {
+    text += concat("; with pp ", nearest->dims.pp, ", tp ", nearest->dims.tp, " and ep ",
+                   nearest->dims.ep, " it still needs ", format_bytes(nearest->peak()));
+  }
+  return text;
 }
 
 }  // namespace epweave

@@ -11,6 +11,8 @@ namespace epweave {
 
 // The summary and the ranked table. `names_are_real` is false for a model made up from its config.
 std::string planning_text(const Planning& planning, const ModelSizes& model, bool names_are_real);
+// Why the plan does not fit.
+std::string shortfall_text(const Planning& planning);
 
 std::string format_bytes(std::int64_t bytes);
 // "80GiB", "1.5 TB" or a plain number of bytes.

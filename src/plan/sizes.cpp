@@ -29,6 +29,22 @@ std::string_view layer_of(std::string_view name) {
   return {};
 }
 
+void check_routing(const TreeBlock& block, std::int64_t experts) {
+  const Routing& routing = block.routing;
+  const auto at_most = [&](std::string_view verb, std::int64_t some, std::string_view of,
+                           std::int64_t all, std::string_view noun) {
+    if (some <= all) return;
+    throw Error(
+        codes::kBadConfig,
+        concat("with this config, ", block.fqn.empty() ? "the model" : concat('`', block.fqn, '`'),
+               verb, some, of, all, noun));
+  };
+  at_most(" chooses ", routing.top_k, " of only ", experts, " experts");
+  at_most(" makes ", routing.groups, " groups of only ", experts, " experts");
+  if (routing.groups == 0) return;
+  at_most(" chooses ", routing.chosen_groups, " of only ", routing.groups, " groups of experts");
+}
+
 class Sizer {
  public:
   Sizer(const ModelTree& tree, std::int64_t element_bytes)
@@ -36,6 +52,7 @@ class Sizer {
 
   ModelSizes run() {
     sizes_.hidden_size = tree_.hidden_size;
+    sizes_.dimensions = tree_.dimensions;
     sizes_.exact = tree_.gaps.empty();
     sizes_.element_bytes = default_bytes_;
     for (const Weight& weight : tree_.weights) {
@@ -103,13 +120,19 @@ class Sizer {
   }
 
   // Divides a weight evenly among `count` experts from `first` on.
-  void claim(const Weight& weight, std::size_t first, std::int64_t count, SizedBlock& sized) {
+  void claim(const Weight& weight, std::size_t first, std::int64_t count, bool is_matrix,
+             SizedBlock& sized) {
     const std::size_t end = first + static_cast<std::size_t>(count);
     sized.expert_bytes.resize(std::max(sized.expert_bytes.size(), end));
     const auto position = static_cast<std::size_t>(&weight - tree_.weights.data());
+    const std::int64_t elements = element_count(weight, codes::kBadConfig);
+    if (const std::int64_t row = sized.block.routing.row_width;
+        first == 0 && is_matrix && row > 0) {
+      sides_.push_back(static_cast<double>(elements) / static_cast<double>(count) /
+                       static_cast<double>(row));
+    }
     if (weight.is_tied || is_expert_[position]) return;
     is_expert_[position] = true;
-    const std::int64_t elements = element_count(weight, codes::kBadConfig);
     sizes_.expert_parameters += elements;
     sizes_.element_bytes = bytes_of(weight);
     for (std::size_t e = first; e < end; ++e)
@@ -131,7 +154,8 @@ class Sizer {
     std::unordered_map<std::string_view, std::size_t> numbers;
     for (const Weight* weight : weights) {
       if (key_of(weight).empty() || (only_numbered && !is_numbered(weight))) continue;
-      claim(*weight, numbers.try_emplace(key_of(weight), numbers.size()).first->second, 1, sized);
+      claim(*weight, numbers.try_emplace(key_of(weight), numbers.size()).first->second, 1,
+            weight->shape.size() > 1, sized);
     }
     return {std::ssize(numbers)};
   }
@@ -165,9 +189,9 @@ class Sizer {
 
     for (const Weight* weight : weights) {
       if (is_flat(weight, *lengths.rbegin())) {
-        claim(*weight, 0, *lengths.rbegin(), sized);
+        claim(*weight, 0, *lengths.rbegin(), true, sized);
       } else if (!weight->shape.empty() && lengths.contains(weight->shape[0])) {
-        claim(*weight, 0, weight->shape[0], sized);
+        claim(*weight, 0, weight->shape[0], weight->shape.size() > 2, sized);
       }
     }
     std::vector<std::int64_t> runs;
@@ -181,6 +205,7 @@ class Sizer {
   void add_block(const TreeBlock& block) {
     SizedBlock sized{block, {}, {}};
     sized.block.experts.clear();
+    sides_.clear();
     for (const std::string& attribute : block.experts) {
       const std::string set = dotted(block.fqn, attribute);
       // A declared boundary may have no experts to place.
@@ -216,6 +241,8 @@ class Sizer {
       sized.width_out += is_linear ? weights[0]->shape[2] : block.routing.row_width;
       sized.width_back += is_linear ? weights[0]->shape[1] : block.routing.row_width;
     }
+    sized.inner_width = inner_width(sides_, block.routing.is_clamped);
+    if (!sized.runs.empty()) check_routing(block, std::ssize(sized.expert_bytes));
     if (!sized.runs.empty() || is_declared(block.form)) sizes_.blocks.push_back(std::move(sized));
   }
 
@@ -229,25 +256,57 @@ class Sizer {
       if (!layer_of(sized.block.fqn).empty()) lists.insert(list_of(layer_of(sized.block.fqn)));
     }
     std::unordered_map<std::string_view, std::size_t> layers;
-    std::vector<std::int64_t>& bytes = sizes_.dense_bytes_by_layer;
-    bytes.resize(1);
+    std::vector<Weights> members;
+    Weights outside;
     for (std::size_t i = 0; i < tree_.weights.size(); ++i) {
       const Weight& weight = tree_.weights[i];
       if (is_expert_[i] && i > 0 && is_expert_[i - 1]) continue;
       const std::string_view layer = layer_of(weight.name);
-      std::size_t number = bytes.size() - 1;
-      if (!layer.empty() && lists.contains(list_of(layer))) {
-        number = layers.try_emplace(layer, layers.size()).first->second;
-        bytes.resize(layers.size());
+      Weights* home = &outside;
+      if (lists.empty() || (!layer.empty() && lists.contains(list_of(layer)))) {
+        const std::size_t number =
+            layers.try_emplace(lists.empty() ? "" : layer, layers.size()).first->second;
+        members.resize(layers.size());
+        home = &members[number];
       }
-      if (!weight.is_tied && !is_expert_[i]) {
-        bytes[number] += element_count(weight, codes::kBadConfig) * bytes_of(weight);
+      if (is_expert_[i]) continue;
+      home->push_back(&weight);
+      if (home == &outside) {
+        (members.empty() ? sizes_.bytes_before_layers : sizes_.bytes_after_layers) +=
+            own_bytes(weight);
       }
     }
+    members.resize(std::max<std::size_t>(members.size(), 1));
+    for (const Weights& weights : members) add_layer(weights);
+    if (sizes_.dimensions.vocabulary == 0) sizes_.dimensions.vocabulary = longest_table(outside);
     for (SizedBlock& sized : sizes_.blocks) {
       const auto found = layers.find(layer_of(sized.block.fqn));
       if (found != layers.end()) sized.layer = static_cast<std::int64_t>(found->second);
     }
+  }
+
+  [[nodiscard]] std::int64_t own_bytes(const Weight& weight) const {
+    return weight.is_tied ? 0 : element_count(weight, codes::kBadConfig) * bytes_of(weight);
+  }
+
+  void add_layer(const Weights& weights) {
+    SizedLayer& layer = sizes_.layers.emplace_back();
+    layer.widths = layer_widths(weights, sizes_.hidden_size);
+    for (const Weight* weight : weights) {
+      layer.dense_bytes += own_bytes(*weight);
+      layer.is_recurrent =
+          layer.is_recurrent || (weight->shape.size() == 3 && weight->shape[1] == 1);
+    }
+  }
+
+  [[nodiscard]] std::int64_t longest_table(const Weights& weights) const {
+    std::int64_t rows = 0;
+    for (const Weight* weight : weights) {
+      if (weight->shape.size() == 2 && weight->shape[1] == sizes_.hidden_size) {
+        rows = std::max(rows, weight->shape[0]);
+      }
+    }
+    return rows;
   }
 
   const ModelTree& tree_;
@@ -255,6 +314,7 @@ class Sizer {
   ModelSizes sizes_;
   std::map<std::string, Weights, std::less<>> sets_;
   std::vector<bool> is_expert_;
+  std::vector<double> sides_;  // Of the matrices of the present block's first expert.
 };
 
 }  // namespace

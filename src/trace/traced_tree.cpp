@@ -190,7 +190,7 @@ ModelTree read_built(const JsonField& config, const ModelSource& source, const M
   try {
     ModelTree tree = trace::read_tree(interpreter, build(interpreter), keys,
                                       routing_of(config, keys), source.on_module);
-    if (tree.hidden_size == 0) tree.hidden_size = keys.find(config, "hidden_size");
+    complete_from_config(config, keys, tree);
     for (TreeBlock& block : tree.blocks) block.counts.push_back(keys.find(config, "experts"));
     return tree;
   } catch (const trace::Raised& raised) {
@@ -204,10 +204,22 @@ ModelTree read_built(const JsonField& config, const ModelSource& source, const M
 
 Routing routing_of(const JsonField& config, const ModelKeys& keys) {
   const std::int64_t narrowed = keys.find(config, "expert_input_size");
+  const JsonField scope = keys.scopes(config).front();
   return {.top_k = keys.find(config, "top_k"),
           .row_width = narrowed > 0 ? narrowed : keys.find(config, "hidden_size"),
           .groups = keys.find(config, "expert_groups"),
-          .chosen_groups = keys.find(config, "chosen_groups")};
+          .chosen_groups = keys.find(config, "chosen_groups"),
+          .is_clamped = std::ranges::any_of(
+              keys.names("clamps"), [&](const std::string& name) { return scope.has(name); })};
+}
+
+void complete_from_config(const JsonField& config, const ModelKeys& keys, ModelTree& tree) {
+  if (tree.hidden_size == 0) tree.hidden_size = keys.find(config, "hidden_size");
+  const Dimensions given =
+      dimensions_of([&](auto quantity) { return keys.find(config, quantity); });
+  const std::int64_t vocabulary = tree.dimensions.vocabulary;
+  if (tree.dimensions.heads == 0) tree.dimensions = given;
+  tree.dimensions.vocabulary = vocabulary > 0 ? vocabulary : given.vocabulary;
 }
 
 ModelTree trace_model(const JsonField& config, const ModelSource& source, const ModelKeys& keys) {
@@ -237,7 +249,7 @@ ModelTree estimate_model(const JsonField& config, const ModelKeys& keys) {
     throw Error(codes::kNoSource,
                 "there is no source, and the config's keys do not show its layers");
   }
-  constexpr std::string_view kExperts = ".experts.weight";
+  constexpr std::string_view kExperts = ".experts.up";
   for (const Weight& weight : tree.weights) {
     if (!weight.name.ends_with(kExperts)) continue;
     TreeBlock& block = tree.blocks.emplace_back();

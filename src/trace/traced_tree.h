@@ -27,4 +27,7 @@ ModelTree estimate_model(const JsonField& config, const ModelKeys& keys);
 // From the config alone.
 Routing routing_of(const JsonField& config, const ModelKeys& keys);
 
+// Gives the tree those of the config's sizes that it lacks.
+void complete_from_config(const JsonField& config, const ModelKeys& keys, ModelTree& tree);
+
 }  // namespace epweave

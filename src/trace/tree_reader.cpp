@@ -26,6 +26,10 @@ class TreeReader {
   ModelTree read(const Value& model) {
     owners_.push_back({0, 0, false});
     visit(model, "");
+    if (Object* root = as_object(model, Kind::kInstance)) {
+      tree_.has_only_eager_attention =
+          interpreter_.find_attribute(root, "_supports_sdpa") == Value(false);
+    }
     return std::move(tree_);
   }
 
@@ -214,6 +218,7 @@ class TreeReader {
     TreeBlock block;
     block.fqn = name;
     block.class_name = instance.type->name;
+    bool is_clamped = false;
     for (const auto& [unit, summary] : summaries) {
       if (summary->state == BlockState::kRefused) refuse(name, unit->file, *summary);
       // A declared contract holds only for the modules that it picks.
@@ -240,11 +245,16 @@ class TreeReader {
           if (key.find("expert") != std::string_view::npos || keys_.means("experts", key)) {
             block.counts.push_back(as_integer(value).value_or(0));
           }
+          is_clamped = is_clamped || (keys_.means("clamps", key) && as_real(value) > 0);
         }
       }
     }
     if (block.experts.empty()) return;  // As in a layer class that has experts only sometimes.
     block.routing = routing_of(instance);
+    block.routing.is_clamped = is_clamped || fallback_.is_clamped;
+    if (tree_.blocks.empty()) {
+      tree_.dimensions = dimensions_of([&](auto quantity) { return number_in_configs(quantity); });
+    }
     if (tree_.hidden_size == 0) tree_.hidden_size = number_in_configs("hidden_size");
     tree_.blocks.push_back(std::move(block));
   }

@@ -78,7 +78,10 @@ def test_each_rank_keeps_its_count_of_each_run(balance):
 @pytest.mark.parametrize("ranks", [2, 64, 4096])
 def test_very_many_experts(balance, ranks):
     experts = 32768
-    block = {"loads": list(range(experts)), "owners": [e * ranks // experts for e in range(experts)]}
+    block = {
+        "loads": list(range(experts)),
+        "owners": [e * ranks // experts for e in range(experts)],
+    }
     (result,) = balance(ranks, [block])
     assert result["before"] > 1.49
     assert result["after"] < 1.011

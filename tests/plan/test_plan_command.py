@@ -15,13 +15,41 @@ def test_the_plan_is_that_of_format_1(model_folder, run_epweave, repository, tmp
     flags = ["--world-size", "8", "--tp", "2", "--ep", "4", "--loss-parallel", "-o", "plan.json"]
     done = run_epweave("plan", model_folder(n_layers=2), *flags, "--json")
     stored = (repository / "fixtures/formats/plan-v1.json").read_bytes()
-    assert done.stdout == (tmp_path / "plan.json").read_bytes() == stored
-    assert run_epweave("rewrite", "--plan", "plan.json", "model").returncode == 0
+    assert done.stdout == (tmp_path / "plan.json").read_bytes()
+    assert done.stdout.partition(b'"prediction"')[0] == stored.partition(b'"prediction"')[0]
+    # The prediction has gained keys since, and counts more memory.
+    old, new = (json.loads(text)["prediction"] for text in (stored, done.stdout))
+    (old_row,), (new_row,) = old.pop("ranking"), new.pop("ranking")
+    assert old.items() <= new.items()
+    assert old_row.keys() <= new_row.keys()
+    for key in [
+        "ep_size",
+        "weights",
+        "gradients",
+        "exchange_sent",
+        "sync_sent",
+        "off_node",
+        "fits",
+    ]:
+        assert old_row[key] == new_row[key]
+    for path in ["plan.json", repository / "fixtures/formats/plan-v1.json"]:
+        assert run_epweave("rewrite", "--plan", path, "model").returncode == 0
 
 
 def test_sequence_parallel_tokens_arrive_split(model_folder, plan):
     planned = plan(
-        model_folder(), "--dp", 3, "--tp", 2, "--cp", 2, "--pp", 2, "--sequence-parallel"
+        model_folder(),
+        "--dp",
+        3,
+        "--tp",
+        2,
+        "--cp",
+        2,
+        "--pp",
+        2,
+        "--ep",
+        12,
+        "--sequence-parallel",
     )
     sizes = {"dp_size": 3, "tp_size": 2, "cp_size": 2, "pp_size": 2, "ep_size": 12}
     assert planned["parallel_dims"] == sizes | {"sequence_parallel": True, "loss_parallel": False}
@@ -63,14 +91,14 @@ def test_it_chooses_the_least_traffic_that_fits(model_folder, plan, run_epweave,
     assert rows[8]["off_node"] == pytest.approx(rows[8]["exchange_sent"] * 4 / 7, abs=1)
     for size, row in rows.items():
         assert row["gradients"] == row["optimizer"] == row["sync_sent"] == 0
-        assert plan(*flags, "--memory", row["memory"])["parallel_dims"]["ep_size"] == size
+        assert plan(*flags, "--memory", row["peak"])["parallel_dims"]["ep_size"] == size
 
     tight = ["plan", *map(str, flags), "--memory", "1MiB", "-o", "plan.json"]
     done = run_epweave(*tight)
     assert done.returncode == 2
     assert b"error EP521" in done.stderr
     assert done.stdout.count(b" no\n") == 4
-    assert b"leaves out activations, the KV cache" in done.stdout
+    assert b"the KV cache is left out" in done.stdout
     assert not (tmp_path / "plan.json").exists()
     assert b"warning EP521" in run_epweave(*tight, "--ep", "2").stderr
     assert (tmp_path / "plan.json").exists()

@@ -43,8 +43,19 @@ Workload workload_of(const ParallelSettings& parallel) {
   workload.gpus_per_node = parallel.gpus_per_node.value_or(workload.gpus_per_node);
   workload.inference = parallel.inference;
   workload.shard_dense = parallel.shard_dense;
-  if (workload.tokens < 1 || workload.tokens > kMostTokens) {
-    throw UsageError(concat("--tokens must be from 1 to ", kMostTokens));
+  workload.shard_experts = parallel.shard_experts;
+  workload.accumulate = parallel.accumulate;
+  workload.mixed = parallel.precision == "mixed";
+  workload.recompute = parallel.recompute == "full";
+  if (!parallel.optimizer.empty()) workload.optimizer = parallel.optimizer;
+  workload.sequence_length = parallel.sequence_length;
+  workload.cached_tokens = parallel.cached_tokens;
+  for (const auto& [flag, count] : {std::pair("--tokens", parallel.tokens),
+                                    {"--sequence-length", parallel.sequence_length},
+                                    {"--cached-tokens", parallel.cached_tokens}}) {
+    if (count && (*count < 1 || *count > kMostTokens)) {
+      throw UsageError(concat(flag, " must be from 1 to ", kMostTokens));
+    }
   }
   if (workload.gpus_per_node < 1 || workload.gpus_per_node > kMostRanks) {
     throw UsageError(concat("--gpus-per-node must be from 1 to ", kMostRanks));
@@ -56,6 +67,17 @@ Workload workload_of(const ParallelSettings& parallel) {
     }
   }
   return workload;
+}
+
+// Empty to leave it to the model.
+std::string dtype_of_weights(const ParallelSettings& parallel) {
+  if (parallel.precision.empty()) return parallel.dtype;
+  std::string dtype = parallel.precision == "bf16" ? "bfloat16" : "float32";
+  if (!parallel.dtype.empty() && parallel.dtype != dtype) {
+    throw UsageError(concat("with --precision ", parallel.precision, " the weights are ", dtype,
+                            ", so leave out --dtype ", parallel.dtype));
+  }
+  return dtype;
 }
 
 std::string model_folder(const std::vector<std::string>& operands) {
@@ -73,22 +95,25 @@ int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
   if (!layout.world_size && !layout.ep && !layout.dp) {
     throw UsageError("say how many ranks there are, with --world-size, --ep or --dp");
   }
-  const Workload workload = workload_of(parallel);
+  Workload workload = workload_of(parallel);
   resolve_layout(layout);  // Before the slower work.
 
-  flags.model.dtype = parallel.dtype;
+  flags.model.dtype = dtype_of_weights(parallel);
   const LoadedModel model = load_model(flags.model, projects);
   for (const Message& warning : model.warnings) print_message(warning.path, warning.finding);
+  workload.eager_attention =
+      parallel.attention.empty() ? model.has_only_eager_attention : parallel.attention == "eager";
   if (!model.has_source) {
     if (flags.json || !flags.output.empty() || !flags.loads.empty()) {
       throw Error(codes::kNoSource,
-                  "a plan names the model's modules, and this folder has no source", operands[0]);
+                  "a plan names the model's modules, and its source was not found", operands[0]);
     }
-    print_message(operands[0], {Severity::kWarning,
-                                codes::kNoSource,
-                                {},
-                                {},
-                                "this folder has no source, so every figure is an estimate"});
+    print_message(operands[0],
+                  {Severity::kWarning,
+                   codes::kNoSource,
+                   {},
+                   {},
+                   "the model's source was not found, so every figure is an estimate"});
   }
 
   const Planning planning = about_file(flags.loads, [&] {
@@ -97,14 +122,12 @@ int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
     return make_plan(model.sizes, layout, workload, loads);
   });
   if (!flags.json) Console(stdout).write(planning_text(planning, model.sizes, model.has_source));
-  if (const Costs& best = planning.ranking[0]; best.fits == false) {
-    print_message(
-        "", {layout.ep ? Severity::kWarning : Severity::kError,
-             codes::kDoesNotFit,
-             {},
-             {},
-             concat(layout.ep ? "" : "nothing fits: even ", "with ep ", best.ep, ", a rank needs ",
-                    format_bytes(best.memory()), " and has ", format_bytes(*workload.memory))});
+  if (planning.ranking[0].fits == false) {
+    print_message("", {layout.ep ? Severity::kWarning : Severity::kError,
+                       codes::kDoesNotFit,
+                       {},
+                       {},
+                       concat(layout.ep ? "" : "nothing fits: even ", shortfall_text(planning))});
     if (!layout.ep) return kExitError;
   }
   if (flags.json || !flags.output.empty()) {
@@ -126,31 +149,45 @@ Command plan_command() {
   command.operands = "MODEL_DIR";
   command.summary = "Choose a parallel layout for a model, and write it as a plan";
   command.details =
-      "Reads config.json, the model's source and any safetensors headers. It runs no Python and\n"
-      "loads no weights. The options from --world-size to --shard-dense may also be set under\n"
-      "[tool.epweave.parallel].\n\nExit code: 0 done, 2 error.";
+      "Reads config.json, the model's source and any safetensors headers. It runs none of the\n"
+      "model's code and loads no weights. The options from --world-size to --shard-experts may "
+      "also\n"
+      "be set under [tool.epweave.parallel].\n\nExit code: 0 done, 2 error.";
   command.options = {
-      {"--source", &flags->model.source, "The model's file or folder, or the transformers package",
-       "PATH"},
+      {"--source", &flags->model.source,
+       "The model's file or folder, or another transformers package", "PATH"},
       {"--class", &flags->model.class_name,
        "The model's class, if not the config's `architectures`", "NAME"},
       {"--records", &flags->model.records, "Go by what `python -m epweave record` saw", "FILE"},
       {"--world-size", &layout.world_size, "The number of ranks: pp x dp x cp x tp", "N"},
       {"--ep", &layout.ep, "Ranks that share one copy of the experts; chosen if left out", "N"},
-      {"--tp", &layout.tp, "Tensor-parallel size (1)", "N"},
+      {"--tp", &layout.tp, "Tensor-parallel size (1, or the least that fits)", "N"},
       {"--cp", &layout.cp, "Context-parallel size (1)", "N"},
-      {"--pp", &layout.pp, "Pipeline stages (1)", "N"},
+      {"--pp", &layout.pp, "Pipeline stages (1, or the least that fit)", "N"},
       {"--dp", &layout.dp, "Data-parallel size; derived if left out", "N"},
       {"--sequence-parallel", &layout.sequence_parallel,
        "Tensor-parallel ranks hold different tokens"},
       {"--loss-parallel", &layout.loss_parallel, "The logits stay sharded for the loss"},
       {"--memory", &parallel.memory, "The memory of one rank, such as 80GiB", "SIZE"},
       {"--gpus-per-node", &parallel.gpus_per_node, "Ranks on one node (8)", "N"},
-      {"--tokens", &parallel.tokens, "Tokens that one rank dispatches in a step (4096)", "N"},
+      {"--tokens", &parallel.tokens, "Tokens that one rank dispatches in a forward pass (4096)",
+       "N"},
+      {"--sequence-length", &parallel.sequence_length, "For eager attention (all the tokens)", "N"},
+      {"--cached-tokens", &parallel.cached_tokens, "Tokens in one rank's KV cache (--tokens)", "N"},
       {"--dtype", &parallel.dtype, "The weights' dtype, if not the model's", "NAME",
-       planned_dtypes()},
+       planning_choices("dtype")},
+      {"--precision", &parallel.precision, "In place of --dtype; mixed has float32 weights", "NAME",
+       planning_choices("precision")},
+      {"--recompute", &parallel.recompute, "Activation checkpointing (none)", "HOW",
+       planning_choices("recompute")},
+      {"--optimizer", &parallel.optimizer, "The optimizer (adamw)", "NAME",
+       planning_choices("optimizer")},
+      {"--attention", &parallel.attention, "The kind of kernel (fused, if the model has it)",
+       "KIND", planning_choices("attention")},
+      {"--accumulate", &parallel.accumulate, "Gradients are accumulated over several passes"},
       {"--inference", &parallel.inference, "Plan for inference and not for training"},
       {"--shard-dense", &parallel.shard_dense, "Dense weights are sharded, as by FSDP2"},
+      {"--shard-experts", &parallel.shard_experts, "Experts are sharded over their replicas"},
       {"--loads", &flags->loads, "Place experts to balance these measured loads", "FILE"},
       {"--json", &flags->json, "Print the plan and not the table"},
       {"-o,--output", &flags->output, "Write the plan", "FILE"},

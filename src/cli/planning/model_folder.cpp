@@ -1,12 +1,14 @@
 #include "cli/planning/model_folder.h"
 
 #include <algorithm>
+#include <climits>
 #include <map>
 
 #include "cli/build/records_file.h"
 #include "cli/io/disk.h"
 #include "cli/io/paths.h"
 #include "cli/planning/input_files.h"
+#include "cli/planning/installed_package.h"
 #include "cli/planning/safetensors_files.h"
 #include "contract/error.h"
 #include "plan/recorded_tree.h"
@@ -16,7 +18,6 @@
 namespace epweave {
 namespace {
 
-constexpr std::int64_t kDefaultElementBytes = 4;
 constexpr std::size_t kMostWarnings = 3;
 
 ModelKeys builtin_keys() {
@@ -78,6 +79,22 @@ std::vector<std::string> python_files(const std::string& folder) {
   return files;
 }
 
+// The files of the config's `model_type`, in the transformers package or its `models` folder.
+std::vector<std::string> files_of_type(const std::string& package, const JsonField& config) {
+  std::string stem =
+      config.has("model_type") ? config["model_type"].string().substr(0, NAME_MAX) : "";
+  std::ranges::replace(stem, '-', '_');
+  // A part's type extends that of its folder, as "x_text" does "x".
+  while (!stem.empty() && std::ranges::all_of(stem, is_word_byte)) {
+    for (const std::string_view place : {"models/", "models/deprecated/", ""}) {
+      const std::string folder = concat(as_folder(package), place, stem, '/');
+      if (kind_of(folder) == FileKind::kFolder) return python_files(folder);
+    }
+    stem.resize(stem.find('_') == std::string::npos ? 0 : stem.rfind('_'));
+  }
+  return {};
+}
+
 std::vector<std::string> source_files(const ModelInputs& inputs, const JsonField& config) {
   if (inputs.source.empty()) return python_files(as_folder(absolute_path(inputs.folder)));
   const std::string given = absolute_path(inputs.source);
@@ -85,17 +102,8 @@ std::vector<std::string> source_files(const ModelInputs& inputs, const JsonField
   if (kind_of(given) != FileKind::kFolder) {
     throw Error(codes::kMissingPath, "there is no such file or folder", inputs.source);
   }
-  std::string stem = config.has("model_type") ? config["model_type"].string() : "";
-  std::ranges::replace(stem, '-', '_');
-  // A part's type extends that of its folder, as "x_text" does "x".
-  while (!stem.empty() && std::ranges::all_of(stem, is_word_byte)) {
-    for (const std::string_view place : {"models/", "models/deprecated/", ""}) {
-      const std::string folder = concat(as_folder(given), place, stem, '/');
-      if (kind_of(folder) == FileKind::kFolder) return python_files(folder);
-    }
-    stem.resize(stem.find('_') == std::string::npos ? 0 : stem.rfind('_'));
-  }
-  std::vector<std::string> files = python_files(as_folder(given));
+  std::vector<std::string> files = files_of_type(given, config);
+  if (files.empty()) files = python_files(as_folder(given));
   if (files.empty()) throw Error(codes::kNoSource, "this folder has no Python file", inputs.source);
   return files;
 }
@@ -129,18 +137,73 @@ ModelTree from_records(const std::string& path, const JsonField& config, const M
   const auto records = std::make_shared<const Records>(read_records(path));
   SourceCache cache(projects, {.records = records});
   ModelTree tree = recorded_tree(*records, cache.loader(), routing_of(config, keys));
-  tree.hidden_size = keys.find(config, "hidden_size");
+  complete_from_config(config, keys, tree);
   return tree;
 }
 
-std::int64_t configured_element_bytes(const JsonField& config, const ModelKeys& keys) {
-  for (const JsonField& field : keys.scopes(config)) {
-    for (const std::string_view key : {"dtype", "torch_dtype"}) {
-      if (!field.has(key)) continue;
-      if (const std::int64_t bytes = bytes_of_dtype(field[key].string())) return bytes;
+// The model's own source comes first, and then the installed transformers. Nothing if there is
+// no source at all.
+std::optional<ModelTree> from_any_source(const ModelInputs& inputs, const JsonField& config,
+                                         const ModelKeys& keys, Projects& projects) {
+  const std::vector<std::string> own = source_files(inputs, config);
+  const bool may_be_installed = inputs.source.empty() && config.has("model_type");
+  std::exception_ptr lacking;
+  for (const bool is_own : {true, false}) {
+    const std::string package = !is_own && may_be_installed ? installed_transformers() : "";
+    const auto files = is_own            ? own
+                       : package.empty() ? std::vector<std::string>()
+                                         : files_of_type(package, config);
+    if (files.empty()) continue;
+    try {
+      return from_source(config, {{}, files, inputs.class_name}, keys, projects);
+    } catch (const Error& error) {
+      if (error.code().id != codes::kNoSource.id) throw;
+      if (is_own) lacking = std::current_exception();
     }
   }
-  return kDefaultElementBytes;
+  if (lacking) std::rethrow_exception(lacking);
+  return std::nullopt;
+}
+
+// Empty if the config names none that weights can have.
+std::string configured_dtype(const JsonField& config, const ModelKeys& keys) {
+  for (const JsonField& scope : keys.scopes(config)) {
+    for (const std::string_view key : {"dtype", "torch_dtype"}) {
+      if (scope.has(key) && bytes_of_dtype(scope[key].string()) > 1) return scope[key].string();
+    }
+  }
+  return {};
+}
+
+// Gives the tree what the checkpoint and the flags say. Returns the bytes of any other element.
+std::int64_t apply_dtypes(const ModelInputs& inputs, const JsonField& config, const ModelKeys& keys,
+                          ModelTree& tree, std::vector<Message>& warnings) {
+  const auto tensors = inputs.records.empty() ? read_safetensors_headers(inputs.folder)
+                                              : std::vector<StoredTensor>();
+  const bool is_packed =
+      is_quantised(tensors) || std::ranges::any_of(keys.scopes(config), [](const JsonField& scope) {
+        return scope.has("quantization_config");
+      });
+  std::string dtype = inputs.dtype.empty() ? configured_dtype(config, keys) : inputs.dtype;
+  if (dtype.empty()) dtype = is_packed ? "bfloat16" : "float32";
+  // The shapes of a quantised checkpoint are those of packed tensors.
+  if (is_packed) {
+    warnings.push_back(
+        {inputs.folder,
+         {Severity::kWarning,
+          codes::kQuantised,
+          {},
+          {},
+          concat("the checkpoint is quantised; the plan is for its weights loaded as ", dtype)}});
+  } else {
+    for (Finding& finding : apply_checkpoint(tensors, tree)) {
+      warnings.push_back({inputs.folder, std::move(finding)});
+    }
+  }
+  if (is_packed || !inputs.dtype.empty()) {
+    for (Weight& weight : tree.weights) weight.element_bytes = 0;
+  }
+  return bytes_of_dtype(dtype);
 }
 
 LoadedModel load(const ModelInputs& inputs, const std::string& config_path, Projects& projects) {
@@ -154,21 +217,14 @@ LoadedModel load(const ModelInputs& inputs, const std::string& config_path, Proj
   ModelTree tree;
   if (!inputs.records.empty()) {
     tree = from_records(inputs.records, config, keys, projects);
-  } else if (auto files = source_files(inputs, config); files.empty()) {
+  } else if (auto traced = from_any_source(inputs, config, keys, projects)) {
+    tree = std::move(*traced);
+  } else {
     model.has_source = false;
     tree = estimate_model(config, keys);
-  } else {
-    tree = from_source(config, {{}, std::move(files), inputs.class_name}, keys, projects);
   }
-  if (inputs.records.empty()) {
-    for (Finding& finding : apply_checkpoint(read_safetensors_headers(inputs.folder), tree)) {
-      model.warnings.push_back({inputs.folder, std::move(finding)});
-    }
-  }
-  if (!inputs.dtype.empty()) {
-    for (Weight& weight : tree.weights) weight.element_bytes = bytes_of_dtype(inputs.dtype);
-  }
-  model.sizes = size_model(tree, configured_element_bytes(config, keys));
+  model.has_only_eager_attention = tree.has_only_eager_attention;
+  model.sizes = size_model(tree, apply_dtypes(inputs, config, keys, tree, model.warnings));
   model.sizes.exact = model.sizes.exact && model.has_source;
 
   // The same line of source leaves a gap in every layer.

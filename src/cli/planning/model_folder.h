@@ -19,6 +19,7 @@ struct ModelInputs {
 struct LoadedModel {
   ModelSizes sizes;
   bool has_source = true;  // Otherwise it is an estimate from the config, with made-up names.
+  bool has_only_eager_attention = false;
   std::vector<Message> warnings;
 };
 

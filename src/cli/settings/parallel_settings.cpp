@@ -21,9 +21,17 @@ void for_each_key(const auto& visit, auto&... settings) {
   visit("memory", settings.memory...);
   visit("gpus_per_node", settings.gpus_per_node...);
   visit("tokens", settings.tokens...);
+  visit("sequence_length", settings.sequence_length...);
+  visit("cached_tokens", settings.cached_tokens...);
   visit("dtype", settings.dtype...);
+  visit("precision", settings.precision...);
+  visit("recompute", settings.recompute...);
+  visit("optimizer", settings.optimizer...);
+  visit("attention", settings.attention...);
+  visit("accumulate", settings.accumulate...);
   visit("inference", settings.inference...);
   visit("shard_dense", settings.shard_dense...);
+  visit("shard_experts", settings.shard_experts...);
 }
 
 void read(const SettingsTable& table, std::string_view key, std::optional<std::int64_t>& target) {
@@ -34,14 +42,35 @@ void read(const SettingsTable& table, std::string_view key, std::optional<std::i
   if (size) target = size->value;
 }
 
-template <typename Value>
-void read(const SettingsTable& table, std::string_view key, Value& target) {
-  if (const auto setting = table.value<Value>(key)) target = setting->value;
+void read(const SettingsTable& table, std::string_view key, bool& target) {
+  if (const auto setting = table.value<bool>(key)) target = setting->value;
+}
+
+void read(const SettingsTable& table, std::string_view key, std::string& target) {
+  const auto setting = table.value<std::string>(key);
+  if (!setting) return;
+  target = setting->value;
+  const std::vector<std::string> choices = planning_choices(key);
+  if (choices.empty() || std::ranges::count(choices, target) > 0) return;
+  throw Error(codes::kBadSettings,
+              concat("unknown ", key, " `", target, "`; ", suggestion(target, choices)),
+              *table.location_of(key));
 }
 
 }  // namespace
 
-void ParallelSettings::fill_from(const ParallelSettings& other) {
+std::vector<std::string> planning_choices(std::string_view key) {
+  if (key == "dtype") return {"float64", "float32", "bfloat16", "float16"};
+  if (key == "precision") return {"bf16", "mixed", "fp32"};
+  if (key == "recompute") return {"none", "full"};
+  if (key == "optimizer") return {"adamw", "adamw-fused", "sgd"};
+  if (key == "attention") return {"fused", "eager"};
+  return {};
+}
+
+void ParallelSettings::fill_from(ParallelSettings other) {
+  // Each of these two sets the weights' dtype, so either overrides both.
+  if (!dtype.empty() || !precision.empty()) other.dtype = other.precision = "";
   for_each_key(
       []<typename Value>(std::string_view, Value& own, const Value& fallback) {
         if (own == Value()) own = fallback;
@@ -59,13 +88,6 @@ std::optional<ParallelSettings> read_parallel_settings(const SettingsTable& sett
   for_each_key([&](const char* key, auto& target) { read(*table, key, target); }, parallel);
   if (const auto at = table->location_of("memory"); at && !parse_bytes(parallel.memory)) {
     throw Error(codes::kBadSettings, R"(`memory` must be a size, such as "80GiB")", *at);
-  }
-  if (const auto at = table->location_of("dtype");
-      at && std::ranges::count(planned_dtypes(), parallel.dtype) == 0) {
-    throw Error(codes::kBadSettings,
-                concat("unknown dtype `", parallel.dtype, "`; ",
-                       suggestion(parallel.dtype, planned_dtypes())),
-                *at);
   }
   return parallel;
 }

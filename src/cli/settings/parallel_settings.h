@@ -12,19 +12,19 @@ namespace epweave {
 // [tool.epweave.parallel], or the flags of `epweave plan` that have the same names.
 struct ParallelSettings {
   LayoutRequest layout;
-  std::optional<std::int64_t> gpus_per_node, tokens;
-  std::string memory, dtype;
+  std::optional<std::int64_t> gpus_per_node, tokens, sequence_length, cached_tokens;
+  std::string memory, dtype, precision, recompute, optimizer, attention;
   bool inference = false;
   bool shard_dense = false;
+  bool shard_experts = false;
+  bool accumulate = false;
 
   // Takes from `other` whatever is not set here.
-  void fill_from(const ParallelSettings& other);
+  void fill_from(ParallelSettings other);
 };
 
-inline const std::vector<std::string>& planned_dtypes() {
-  static const std::vector<std::string> names{"float64", "float32", "bfloat16", "float16"};
-  return names;
-}
+// The values that a key may have, or none if it is no such key.
+std::vector<std::string> planning_choices(std::string_view key);
 
 // From epweave's table. Throws Error.
 std::optional<ParallelSettings> read_parallel_settings(const SettingsTable& settings);

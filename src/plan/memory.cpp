@@ -1,0 +1,266 @@
+#include "plan/memory.h"
+
+#include <algorithm>
+#include <array>
+
+namespace epweave {
+namespace {
+
+// Norms, softmax and the loss work in float32, whatever the model's dtype.
+constexpr double kFloatBytes = 4;
+constexpr double kHalfBytes = 2;
+// The loss's backward pass holds the log-probabilities, their gradient and that of the logits.
+constexpr double kLogitCopies = 3;
+
+constexpr std::array<std::pair<std::string_view, double Memory::*>, 8> kParts{{
+    {"weights", &Memory::weights},
+    {"gradients", &Memory::gradients},
+    {"optimizer", &Memory::optimizer},
+    {"activations", &Memory::activations},
+    {"logits", &Memory::logits},
+    {"buffers", &Memory::buffers},
+    {"gathered", &Memory::gathered},
+    {"kv_cache", &Memory::kv_cache},
+}};
+
+double real(std::int64_t number) { return static_cast<double>(number); }
+
+// One layer on one rank, in bytes. The head and the embedding count as layers too.
+struct Unit {
+  double held = 0;     // This rank's shard of the weights.
+  double sharded = 0;  // The whole of those weights that FSDP2 manages.
+  double cast = 0;     // Autocast's copies of the others.
+  double kept = 0;     // For the backward pass, if nothing is recomputed.
+  double input = 0;
+  double passing = 0;
+};
+
+class Step {
+ public:
+  Step(const ModelSizes& model, const ParallelDims& dims, const Workload& workload,
+       const std::vector<ExpertShare>& experts, std::int64_t stage)
+      : model_(model),
+        dims_(dims),
+        workload_(workload),
+        bytes_(compute_bytes(model, workload)),
+        narrowing_(bytes_ / real(model.element_bytes)),
+        tokens_(real(workload.tokens)),
+        // A pipeline that alternates forward and backward passes has this many under way.
+        batches_(real(dims.pp - stage)),
+        has_head_(stage == dims.pp - 1) {
+    const std::int64_t end = first_layer(model, stage + 1, dims.pp);
+    for (std::int64_t i = first_layer(model, stage, dims.pp); i < end; ++i) {
+      layers_.push_back(layer_unit(model.layers[i], experts[i]));
+      if (!model.layers[i].is_recurrent) ++cached_layers_;
+    }
+    embedding_ = dense_unit(stage == 0 ? model.bytes_before_layers : 0);
+    head_ = dense_unit(has_head_ ? model.bytes_after_layers : 0);
+    if (has_head_ && model.dimensions.vocabulary > 0) {
+      head_.kept = stream_bytes(real(model.hidden_size));
+    }
+    at_rest_.weights = embedding_.held + head_.held + sum(&Unit::held);
+  }
+
+  StageMemory run() {
+    workload_.inference ? infer() : train();
+    return result_;
+  }
+
+ private:
+  [[nodiscard]] double sum(double Unit::* part) const {
+    double total = 0;
+    for (const Unit& layer : layers_) total += layer.*part;
+    return total;
+  }
+
+  // Tensor-parallel ranks each hold all of their group's tokens, except where `is_split`.
+  [[nodiscard]] double tokens(bool is_split) const {
+    return tokens_ * (is_split ? 1 : real(dims_.tp));
+  }
+
+  // A norm keeps its input in float32 and its result, and the next projection keeps its output.
+  [[nodiscard]] double stream_bytes(double normed) const {
+    const double each = stream_element_bytes();
+    return tokens(dims_.sequence_parallel) * normed * (std::max(kFloatBytes, each) + each) +
+           tokens(false) * std::max(normed, real(model_.hidden_size)) * each;
+  }
+
+  // Under autocast the stream keeps the dtype of the weights.
+  [[nodiscard]] double stream_element_bytes() const {
+    return workload_.shard_dense ? bytes_ : real(model_.element_bytes);
+  }
+
+  [[nodiscard]] double logit_count() const {
+    return has_head_ ? tokens(dims_.loss_parallel) * real(model_.dimensions.vocabulary) : 0;
+  }
+
+  void add_weights(double bytes, bool is_sharded, std::int64_t shards, Unit& unit) const {
+    unit.held += bytes / (is_sharded ? real(shards) : 1);
+    if (is_sharded) unit.sharded += bytes;
+    if (!is_sharded && narrowing_ < 1) unit.cast += bytes * narrowing_;
+  }
+
+  [[nodiscard]] Unit dense_unit(std::int64_t bytes) const {
+    Unit unit;
+    add_weights(real(bytes) / real(dims_.tp), workload_.shard_dense, dims_.dp * dims_.cp, unit);
+    return unit;
+  }
+
+  [[nodiscard]] Unit layer_unit(const SizedLayer& layer, const ExpertShare& experts) const {
+    Unit unit = dense_unit(layer.dense_bytes);
+    add_weights(experts.bytes, workload_.shard_experts, dims_.stage_size() / dims_.ep, unit);
+    const Widths& widths = layer.widths;
+    const double wide = std::max(kFloatBytes, bytes_);
+    const double length = real(workload_.sequence_length.value_or(workload_.tokens * dims_.tp));
+    const double scores = workload_.eager_attention && !layer.is_recurrent
+                              ? tokens_ * real(model_.dimensions.heads) * length
+                              : 0;
+    unit.input =
+        tokens(dims_.sequence_parallel) * real(model_.hidden_size) * stream_element_bytes();
+    unit.kept = stream_bytes(widths.stream_normed) + experts.kept +
+                tokens_ * (widths.inner * bytes_ + widths.inner_normed * (wide + bytes_)) +
+                scores * (bytes_ < wide ? wide + bytes_ : wide);
+    // Going backward, a module frees what it kept nearly as fast as it makes gradients.
+    const double dense = tokens_ * widths.widest * bytes_ * (workload_.inference ? 1 : 0.5);
+    const double attention = scores * (workload_.inference ? wide + 2 * bytes_ : 2 * wide);
+    unit.passing = std::max({dense, attention, experts.passing + experts.buffers}) +
+                   unit.input * (workload_.inference ? 3 : 1);
+    return unit;
+  }
+
+  void reach(std::string_view moment, Memory memory) {
+    memory.moment = moment;
+    if (memory.total() > result_.peak.total()) result_.peak = memory;
+    for (const auto& [name, part] : kParts) {
+      result_.most.*part = std::max(result_.most.*part, memory.*part);
+    }
+  }
+
+  // FSDP2 keeps what lies outside the layers gathered from start to end.
+  [[nodiscard]] double outer_gathered() const {
+    return (embedding_.sharded + head_.sharded) * narrowing_;
+  }
+
+  // A layer's own weights, the buffer that they arrived in, and the one before that.
+  [[nodiscard]] double gathered_forward(std::size_t i) const {
+    const double before = i > 0 ? layers_[i - 1].sharded * narrowing_ : outer_gathered();
+    return outer_gathered() + 2 * layers_[i].sharded * narrowing_ + before;
+  }
+
+  void infer() {
+    Memory now = at_rest_;
+    now.kv_cache = real(workload_.cached_tokens.value_or(workload_.tokens)) * cached_layers_ *
+                   real(model_.dimensions.cached_width) * bytes_;
+    for (std::size_t i = 0; i < layers_.size(); ++i) {
+      now.buffers = layers_[i].passing;
+      now.gathered = gathered_forward(i) + layers_[i].cast;
+      reach("forward", now);
+    }
+    now.buffers = layers_.back().input;
+    now.gathered = outer_gathered() + head_.cast;
+    now.logits = logit_count() * bytes_;
+    reach("logits", now);
+  }
+
+  void train() {
+    const double weights = at_rest_.weights;
+    const bool has_gradients = workload_.accumulate || dims_.pp > 1;
+    const auto stored = workload_.recompute ? &Unit::input : &Unit::kept;
+    const double one_batch = sum(stored) + head_.kept;
+    Memory now = at_rest_;
+    now.optimizer = workload_.optimizer == "sgd" ? weights : 2 * weights;
+    now.gradients = has_gradients ? weights : 0;
+    now.activations = batches_ * one_batch;
+    now.logits = logit_count() * kLogitCopies * std::max(kFloatBytes, bytes_);
+    double casts = batches_ * sum(&Unit::cast);
+    now.gathered = outer_gathered() + head_.cast + casts;
+    reach("loss", now);
+
+    now.logits = 0;
+    now.activations -= head_.kept;
+    if (!has_gradients) now.gradients += head_.held;
+    double reducing = 0;  // FSDP2's copy of the last layer's gradients.
+    for (std::size_t i = layers_.size(); i-- > 0;) {
+      const Unit& layer = layers_[i];
+      const double next = i > 0 ? layers_[i - 1].sharded : 0;
+      const double others = outer_gathered() + (head_.sharded + next) * narrowing_ + reducing +
+                            (workload_.recompute ? layer.cast : casts);
+      // A layer starts with all that it kept, and ends with all its gradients.
+      Memory start = now;
+      if (workload_.recompute) start.activations += layer.kept;
+      start.buffers = layer.passing;
+      start.gathered = others + 2 * layer.sharded * narrowing_;
+      start.gradients += layer.held;
+      reach("backward", start);
+      now.activations -= layer.*stored;
+      if (!has_gradients) now.gradients += layer.held;
+      now.gathered = others + layer.sharded * (narrowing_ + 1) - reducing;
+      reach("backward", now);
+      casts -= layer.cast;
+      reducing = layer.sharded;
+    }
+    now.gradients = weights;
+    now.gathered = (embedding_.sharded + head_.sharded) * (narrowing_ + 1) + reducing;
+    reach("backward", now);
+
+    now.activations = now.gathered = 0;
+    // Without fusing, AdamW takes the root of its whole second moment at once.
+    if (workload_.optimizer == "adamw") now.optimizer += weights;
+    reach("optimizer", now);
+  }
+
+  const ModelSizes& model_;
+  const ParallelDims& dims_;
+  const Workload& workload_;
+  double bytes_;
+  double narrowing_;  // The dtype of computing over that of the weights.
+  double tokens_;
+  double batches_;
+  bool has_head_;
+  double cached_layers_ = 0;
+  std::vector<Unit> layers_;
+  Unit embedding_;
+  Unit head_;
+  Memory at_rest_;
+  StageMemory result_;
+};
+
+}  // namespace
+
+std::vector<std::pair<std::string_view, double>> Memory::parts() const {
+  std::vector<std::pair<std::string_view, double>> named;
+  named.reserve(kParts.size());
+  for (const auto& [name, part] : kParts) named.emplace_back(name, this->*part);
+  return named;
+}
+
+double Memory::total() const {
+  double sum = 0;
+  for (const auto& [name, part] : kParts) sum += this->*part;
+  return sum;
+}
+
+double compute_bytes(const ModelSizes& model, const Workload& workload) {
+  return workload.mixed ? kHalfBytes : real(model.element_bytes);
+}
+
+void add_activations(const ModelSizes& model, const SizedBlock& sized, const Workload& workload,
+                     double rows, ExpertShare& share) {
+  // Autocast does not reach torch's grouped matrix product.
+  const bool is_uncast = sized.block.form == RegionKind::kRouted && !workload.shard_experts;
+  const double bytes = is_uncast ? real(model.element_bytes) : compute_bytes(model, workload);
+  const double width = real(sized.block.routing.row_width);
+  // A row is kept as it goes in and as it comes out, and is copied as it is put in order.
+  share.kept += rows * bytes * (2 * width + sized.inner_width);
+  const double passing = workload.inference ? std::max(5 * width, 2 * width + sized.inner_width)
+                                            : std::max(2 * width, sized.inner_width / 2);
+  share.passing = std::max(share.passing, rows * bytes * passing);
+}
+
+StageMemory stage_memory(const ModelSizes& model, const ParallelDims& dims,
+                         const Workload& workload, const std::vector<ExpertShare>& experts,
+                         std::int64_t stage) {
+  return Step(model, dims, workload, experts, stage).run();
+}
+
+}  // namespace epweave
