@@ -17,7 +17,6 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import epweave
-from epweave._parallel_model import ParallelModel
 
 stacked, loops = by_hand("stacked_calls"), by_hand("loops")
 each_executor = pytest.mark.parametrize("executor", ["collective", "scheduled"])

@@ -28,7 +28,7 @@ class Batched(stacked.Plain):
 
 @contextlib.contextmanager
 def fake_world(size):
-    """Torch's fake group moves nothing, so each peer is made to send what this rank sends itself."""
+    """Torch's fake group moves nothing, so each peer sends what this rank sends itself."""
 
     def all_to_all(inbox, outbox, received=None, sent=None, group=None):
         with _disable_current_modes():
