@@ -197,17 +197,18 @@ def test_adamw_tracks_one_process(two_ranks, source, kind):
     two_ranks.run(_adamw, source, kind)
 
 
-def _compiled(source, kind):
+def _compiled(source, kind, backend):
     def parallelize(model):
-        epweave.parallelize(model).compile(backend="aot_eager")
+        epweave.parallelize(model).compile(backend=backend)
 
     torch.compiler.reset()
     assert_matches_one_process(build(source, kind, layers=1), own_batch, parallelize=parallelize)
 
 
 @each_kind
-def test_compiled_equals_eager(two_ranks, source, kind):
-    two_ranks.run(_compiled, source, kind)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_equals_eager(two_ranks, source, kind, backend):
+    two_ranks.run(_compiled, source, kind, backend, seconds=600)
 
 
 def _graph_breaks(path, kind):
