@@ -3,6 +3,7 @@ library_sources += files(
   'flow/context.cpp',
   'flow/effects.cpp',
   'flow/flow.cpp',
+  'flow/lazy.cpp',
   'proof/agreement.cpp',
   'proof/block_prover.cpp',
   'proof/declared.cpp',

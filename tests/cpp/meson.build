@@ -2,6 +2,7 @@ test_sources = files(
   'cli_test.cpp',
   'diff_test.cpp',
   'edit_test.cpp',
+  'flow_test.cpp',
   'parser_test.cpp',
   'schedule_test.cpp',
   'session_test.cpp',

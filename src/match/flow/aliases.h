@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "match/flow/context.h"
 
@@ -18,6 +19,7 @@ struct Object {
     kContainer,  // A new list, tuple, dict or iterator.
     kClosure,
     kOpaque,    // The result of a call that we cannot see into.
+    kDerived,   // The same, where the call was given objects. In `through`, those stand for it.
     kExternal,  // A parameter, an attribute of self, or a global.
   };
 
@@ -39,7 +41,15 @@ struct Objects {
   bool add(const Objects& other);  // True if anything was new.
   void add_through(const Objects& other);
   [[nodiscard]] Objects carried() const;
+  // Whether the two can be one object, in whichever iteration.
+  [[nodiscard]] bool shares_source(const Objects& other) const;
+  auto operator<=>(const Objects&) const = default;
 };
+
+// Each stands in `through` for all externals that start as it does, once there are many. A chain of
+// calls would otherwise carry the names of all its functions along.
+inline constexpr std::string_view kAnyGlobal = "global *";
+inline constexpr std::string_view kAnyAttribute = "self.*";
 
 // Which objects each expression of a function can stand for: views, containers and all.
 class Aliases {
@@ -56,6 +66,10 @@ class Aliases {
   [[nodiscard]] bool is_private(const Object& object) const;
 
  private:
+  void solve(const Node& root);
+  [[nodiscard]] const Objects* value_of(const Binding& binding) const;
+  [[nodiscard]] Objects& contents_of(const Object& holder) const;
+  [[nodiscard]] Objects of_slice(const Node& call) const;
   [[nodiscard]] Objects of_name(const Node& name) const;
   [[nodiscard]] Objects of_call(const Node& call) const;
   [[nodiscard]] Objects of_operator(const Node& node) const;
@@ -63,14 +77,20 @@ class Aliases {
   [[nodiscard]] Objects elements(const Objects& objects) const;
   [[nodiscard]] Objects container(const Node& node, const Objects& contents) const;
   void record_stores(const Node& node);
-  void store(const Objects& holders, const Objects& value) const;
+  void store(const Objects& holders, const Objects& value, const Node& site) const;
+  void store(const Object& holder, const Objects& value, const Node& site) const;
 
   const Flow& flow_;
   const ClassContext& context_;
   const Node* expert_call_;
   const Node* iteration_;
+  // Only the outermost loop around the expert call is solved here. The rest is as in `outside_`.
+  const Node* loop_ = nullptr;
+  const Aliases* outside_ = nullptr;
   std::map<const Binding*, Objects> bound_;
   mutable std::map<Object, Objects> contents_;
+  mutable std::map<Object, std::map<const Node*, Objects>> stored_at_;
+  mutable std::map<const Node*, Objects> from_outside_;  // By use.
   mutable bool changed_ = false;
 };
 

@@ -1,6 +1,8 @@
 #include "match/flow/effects.h"
 
 #include <algorithm>
+#include <ranges>
+#include <unordered_set>
 
 #include "syntax/nodes.h"
 #include "text/strings.h"
@@ -14,6 +16,8 @@ using AccessKind = Access::Kind;
 constexpr int kDeepestCall = 2;
 
 bool is_external(const Object& object) { return object.kind == Object::Kind::kExternal; }
+
+Object whole_state() { return {.kind = Object::Kind::kExternal, .name = "self"}; }
 
 bool is_own_state(const Object& object) {
   return object.name == "self" || object.name.starts_with("self.");
@@ -37,12 +41,23 @@ Objects globals_rebound_in(const Flow& flow) {
 }
 
 bool meet(const std::set<Object>& left, const std::set<Object>& right, const Aliases& aliases) {
-  return std::ranges::any_of(left, [&](const Object& a) {
-    return std::ranges::any_of(right, [&](const Object& b) {
-      if (a.name == "self" || b.name == "self") return is_own_state(a) && is_own_state(b);
-      return a.same_source(b) && !(aliases.is_private(a) && aliases.is_private(b));
-    });
+  if (left.size() > right.size()) return meet(right, left, aliases);
+  return std::ranges::any_of(left, [&](Object object) {
+    if (object.name == "self") return std::ranges::any_of(right, is_own_state);
+    if (is_own_state(object) && right.contains(whole_state())) return true;
+    const bool is_private = aliases.is_private(object);
+    object.carried = true;
+    if (right.contains(object)) return true;
+    object.carried = false;
+    return right.contains(object) && !(is_private && aliases.is_private(object));
   });
+}
+
+bool has_external(const Objects& objects) {
+  return std::ranges::any_of(objects.direct | std::views::reverse | std::views::take(1),
+                             is_external) ||
+         std::ranges::any_of(objects.through | std::views::reverse | std::views::take(1),
+                             is_external);
 }
 
 }  // namespace
@@ -50,8 +65,11 @@ bool meet(const std::set<Object>& left, const std::set<Object>& right, const Ali
 std::vector<Access> Effects::of(const Node& root, const std::vector<const Node*>& except,
                                 const Node* expert_call) const {
   Accesses out;
+  const std::unordered_set<const Node*> skipped(except.begin(), except.end());
   const auto excepted = [&](const Node& node) {
-    return std::ranges::any_of(except, [&](const Node* part) { return part->contains(node); });
+    const Node* outer = &node;
+    while (outer != nullptr && !skipped.contains(outer)) outer = outer->parent;
+    return outer != nullptr;
   };
   for (const Node* use : flow_.uses(root)) {
     if (!excepted(*use)) read(*use, out);
@@ -133,6 +151,7 @@ void Effects::call(const Node& node, Accesses& out) const {
       break;
     case Callee::Kind::kDefined:
       call_defined(node, callee, out);
+      if (callee.object != nullptr) call_overrides(node, callee, out);
       break;
     case Callee::Kind::kSubmodule:
       write(*callee.object, out, AccessKind::kWriteState);
@@ -214,12 +233,40 @@ void Effects::call_defined(const Node& node, const Callee& callee, Accesses& out
         if (!is_external(object)) continue;
         const bool argument = !is_own_state(object) && !object.name.starts_with("global ");
         if (!argument) outside.objects.direct.insert(object);
+        if (object.name == kAnyAttribute) outside.objects.direct.insert(whole_state());
         writes_arguments |= argument && access.writes();
       }
     }
     if (!outside.objects.direct.empty()) out.push_back(std::move(outside));
   }
   if (writes_arguments) write_arguments(node, out);
+}
+
+// A subclass in this file may replace the method, and inherit the loop. Its notes on `self` count.
+// The rest of what it does is left to the check at run time, as for a subclass in another file.
+void Effects::call_overrides(const Node& node, const Callee& callee, Accesses& out) const {
+  const SourceIndex& index = context_.index;
+  const Definition* own = flow_.function().definition;
+  for (const Definition& other : index.definitions()) {
+    if (other.name != callee.name || other.is_class || other.parent == nullptr ||
+        !other.parent->is_class || other.parent == own->parent) {
+      continue;
+    }
+    const auto lineage = index.lineage(*other.parent);
+    if (std::ranges::find(lineage, own->parent) == lineage.end()) continue;
+    const FunctionInfo& method = *index.class_info(*other.parent).method(callee.name);
+    walk(method.body(), [&](const Node& part) {
+      const std::string_view name = own_attribute(part, method.receiver);
+      if (name.empty()) return true;
+      const bool stores = part.field == "left" && part.parent->is("assignment");
+      if (part.field == "left" && part.parent->is("augmented_assignment"))
+        return false;  // A tally.
+      const Object state{.kind = Object::Kind::kExternal, .name = concat("self.", name)};
+      out.push_back(
+          {stores ? AccessKind::kWriteState : AccessKind::kReadState, &node, {{state}, {}}});
+      return false;
+    });
+  }
 }
 
 Objects library_settings() {
@@ -233,6 +280,9 @@ Objects hidden_state() {
 }
 
 Overlap overlap(const Access& write, const Access& other, const Aliases& aliases) {
+  if (other.kind == AccessKind::kReadState && write.kind != AccessKind::kWriteState) {
+    return Overlap::kNone;
+  }
   const auto grows = [](const Object& object) { return object.kind == Object::Kind::kContainer; };
   if (other.kind == AccessKind::kReadMetadata && write.kind == AccessKind::kWrite &&
       std::ranges::none_of(write.objects.direct, grows)) {
@@ -240,13 +290,13 @@ Overlap overlap(const Access& write, const Access& other, const Aliases& aliases
   }
   if (meet(write.objects.direct, other.objects.direct, aliases)) return Overlap::kLikely;
   if (write.kind == AccessKind::kWriteState) return Overlap::kNone;
-  std::set<Object> written = write.objects.direct;
-  written.insert(write.objects.through.begin(), write.objects.through.end());
-  std::set<Object> touched = other.objects.direct;
-  touched.insert(other.objects.through.begin(), other.objects.through.end());
-  const bool both_external =
-      std::ranges::any_of(written, is_external) && std::ranges::any_of(touched, is_external);
-  return both_external || meet(written, touched, aliases) ? Overlap::kUnknown : Overlap::kNone;
+  const Objects& written = write.objects;
+  const Objects& touched = other.objects;
+  const bool may_meet = (has_external(written) && has_external(touched)) ||
+                        meet(written.direct, touched.through, aliases) ||
+                        meet(written.through, touched.direct, aliases) ||
+                        meet(written.through, touched.through, aliases);
+  return may_meet ? Overlap::kUnknown : Overlap::kNone;
 }
 
 }  // namespace epweave

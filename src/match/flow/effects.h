@@ -11,6 +11,7 @@ struct Access {
   enum class Kind : std::uint8_t {
     kRead,
     kReadMetadata,  // Only its shape, dtype or device.
+    kReadState,     // Only which object an attribute is bound to.
     kWrite,
     kWriteMetadata,  // An in-place change of shape.
     kWriteState,     // Rebinds an attribute or calls a submodule; no other name can see that.
@@ -42,6 +43,7 @@ class Effects {
   void call(const Node& node, Accesses& out) const;
   void call_by_name(const Node& node, const Callee& callee, Accesses& out) const;
   void call_defined(const Node& node, const Callee& callee, Accesses& out) const;
+  void call_overrides(const Node& node, const Callee& callee, Accesses& out) const;
   void call_unknown(const Node& node, const Callee& callee, Accesses& out) const;
   void write(const Node& node, Accesses& out, Access::Kind kind = Access::Kind::kWrite) const;
   void write_arguments(const Node& node, Accesses& out) const;

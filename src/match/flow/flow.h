@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
@@ -10,6 +11,8 @@
 #include "syntax/source_index.h"
 
 namespace epweave {
+
+class Aliases;
 
 // One place that gives a local variable a value.
 struct Binding {
@@ -49,6 +52,8 @@ class Flow {
   [[nodiscard]] Reaching reaching(std::string_view name, const Node& place) const;
 
  private:
+  friend class Aliases;
+
   using Bindings = std::vector<const Binding*>;
 
   void collect(const Node& node);
@@ -62,6 +67,7 @@ class Flow {
   std::unordered_map<std::string_view, Bindings> by_name_;  // In source order.
   std::unordered_set<const Node*> pure_targets_;
   mutable std::unordered_map<const Node*, Reaching> cache_;
+  mutable std::shared_ptr<const Aliases> aliases_;  // Solved once, for all its loops.
 };
 
 }  // namespace epweave

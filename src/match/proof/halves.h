@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,17 +41,30 @@ class MemoryCheck {
   MemoryCheck(const Halves& halves, const Flow& flow, const ClassContext& context,
               const Aliases& aliases);
 
+  // Each write that has hazards is there, with some of what it meets.
   [[nodiscard]] const std::vector<Hazard>& hazards() const { return hazards_; }
   // Expressions, valid before the loop, that must share no memory for the split to be right.
-  [[nodiscard]] std::vector<std::string> guarded_reads() const { return roots_of(unsure_reads_); }
-  [[nodiscard]] std::vector<std::string> guarded_writes() const { return roots_of(unsure_writes_); }
+  [[nodiscard]] std::vector<std::string> guarded_reads() const {
+    return {unsure_reads_.begin(), unsure_reads_.end()};
+  }
+  [[nodiscard]] std::vector<std::string> guarded_writes() const {
+    return {unsure_writes_.begin(), unsure_writes_.end()};
+  }
 
  private:
+  using Roots = std::set<std::string>;
+  using RootsByValue = std::map<const Node*, Roots>;
+
+  // What `write` meets: up to the first hazard that no snapshot removes.
+  std::vector<Hazard> hazards_of(const Access& write, const std::vector<const Access*>& others,
+                                 bool from_second);
   void compare(const std::vector<Access>& writers, const std::vector<Access>& others,
                bool from_second);
   [[nodiscard]] bool on_own_lanes(const Node& write, const Node& other) const;
   [[nodiscard]] bool is_lane(const Node& name) const;
-  [[nodiscard]] std::vector<std::string> roots_of(const std::vector<const Access*>& accesses) const;
+  // The expressions, valid before the loop, from which an access can have its objects.
+  const Roots& roots_of(const Access& access);
+  const Roots& roots_of(const Node& expression, const Objects& objects);
   [[nodiscard]] bool is_known_before_loop(const Node& use, const Node& value) const;
 
   const Halves& halves_;
@@ -59,8 +74,10 @@ class MemoryCheck {
   std::vector<Access> first_;
   std::vector<Access> second_;
   std::vector<Hazard> hazards_;
-  std::vector<const Access*> unsure_reads_;
-  std::vector<const Access*> unsure_writes_;
+  Roots unsure_reads_;
+  Roots unsure_writes_;
+  std::map<const Access*, Roots> roots_;
+  std::map<Objects, RootsByValue> roots_by_objects_;
 };
 
 }  // namespace epweave
