@@ -27,7 +27,8 @@ def table(output):
     return {(row[0].strip(), row[-1]) for row in rows}
 
 
-ALL_SAME = {(check, "same") for check in ("toggle off", "outputs", "gradients", "idle rank")}
+CHECKS = "toggle off", "outputs", "gradients", "idle rank", "large batch", "3 steps", "bfloat16"
+ALL_SAME = {(check, "same") for check in CHECKS}
 
 
 def test_a_wrong_rewrite_fails_and_names_the_tensor(python_m, run_epweave, block):
@@ -42,8 +43,36 @@ def test_a_wrong_rewrite_fails_and_names_the_tensor(python_m, run_epweave, block
         ("outputs", "same"),
         ("gradients", "DIFFERS"),
         ("idle rank", "DIFFERS"),
+        ("large batch", "DIFFERS"),
+        ("3 steps", "DIFFERS"),
+        ("bfloat16", "same"),
     }
     assert "mismatch: gradients (eval): gate.weight.grad is None" in result.stdout
+
+
+# Each is wrong only in the wrapper's copy, and only under one condition.
+CONDITIONS = {
+    "large batch": "len(x) > 1000",
+    "3 steps": "self.gate.weight._version > 2",
+    "bfloat16": "x.dtype == torch.bfloat16",
+}
+
+
+def test_a_fault_that_needs_a_large_batch_steps_or_bfloat16_is_found(python_m, run_epweave, block):
+    run_epweave("rewrite")
+    factor = " + ".join(f"({condition})" for condition in CONDITIONS.values())
+    wrong = f"expert_output * (1 + 9 * ({factor})) * weights["
+    block.write_text(block.read_text().replace("expert_output * weights[", wrong))
+    result = python_m("verify", "model:Block")
+    assert result.returncode == 1, result.stderr
+    assert table(result.stdout) == {(c, "DIFFERS" if c in CONDITIONS else "same") for c in CHECKS}
+
+
+def test_a_capacity_limit_that_small_batches_miss_is_found(python_m, repository, tmp_path):
+    case = repository / "fixtures/cases/exactness/stacked_capacity_factor_with_floor.py"
+    shutil.copy(case, tmp_path / "model.py")
+    result = python_m("verify", "model:Block")
+    assert (result.returncode, "capacity limit" in result.stderr) == (2, True), result.stdout
 
 
 INJECTED_GRADIENT = """

@@ -76,7 +76,34 @@ def backward(outputs: Tensors) -> None:
     """Weighs every element differently, so that rows in the wrong order change the gradients."""
     values = [value.flatten() for value in outputs.values() if value is not None]
     loss = sum(
-        ((value * torch.arange(len(value)).cos()).sum() for value in values), torch.zeros(())
+        ((value * (torch.arange(len(value)) % 997).cos()).sum() for value in values),
+        torch.zeros(()),
     )
     if loss.requires_grad:
         loss.backward()
+
+
+def enlarged(batch: Any, rows: int) -> Any:
+    """Repeats the batch until it has about that many tokens. That also crowds its experts."""
+    first = next((x for x in pytree.tree_leaves(batch) if isinstance(x, Tensor) and x.dim()), None)
+    if first is None:
+        return batch
+    tokens = first.shape[:-1].numel() if first.is_floating_point() else first.numel()
+    times = max(2, rows // max(tokens, 1))
+    return pytree.tree_map_only(
+        Tensor, lambda x: torch.cat([x] * times) if x.shape[:1] == first.shape[:1] else x, batch
+    )
+
+
+def in_bfloat16(batch: Any) -> Any:
+    return pytree.tree_map_only(
+        Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, batch
+    )
+
+
+@torch.no_grad()
+def descend(model: nn.Module, rate: float) -> None:
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.sub_(parameter.grad, alpha=rate)
+    model.zero_grad()

@@ -17,9 +17,18 @@ import torch
 
 from .._errors import ExpertParallelError, refusal
 from .model_source import ModelSource, add_model_argument
-from .verify_processes import Comparison, Job, Reference, run_original, run_rank
+from .verify_processes import (
+    BFLOAT16,
+    LARGE,
+    STEPS,
+    Comparison,
+    Job,
+    Reference,
+    run_original,
+    run_rank,
+)
 
-_CHECKS = ("toggle off", "outputs", "gradients", "idle rank")
+_CHECKS = ("toggle off", "outputs", "gradients", "idle rank", LARGE, STEPS, BFLOAT16)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         (reference,) = _in_processes([(run_original, job)])
         _check_blocks(source, reference)
         by_rank = _in_processes([(run_rank, job, rank, reference) for rank in range(job.ranks)])
-    return _report(reference, by_rank)
+    comparisons, warned = zip(*by_rank, strict=True)
+    return _report(reference, comparisons, [text for texts in warned for text in texts])
 
 
 def _check_blocks(source: ModelSource, reference: Reference) -> None:
@@ -61,11 +71,13 @@ def _check_blocks(source: ModelSource, reference: Reference) -> None:
         )
 
 
-def _report(reference: Reference, by_rank: Sequence[Sequence[Comparison]]) -> int:
+def _report(
+    reference: Reference, by_rank: Sequence[Sequence[Comparison]], warned: Sequence[str]
+) -> int:
     for block in reference.blocks:
         state = "rewritten in memory" if block["state"] == "new" else block["state"]
         print(f"{block['class']} in {block['path']}: {state}")
-    print(f"\n{'check':<12}{'mode':<7}{'tensors':>8}{'error':>10}  result")
+    print(f"\n{'check':<13}{'mode':<7}{'tensors':>8}{'error':>10}  result")
     failures = []
     rows = sorted(zip(*by_rank, strict=True), key=lambda row: _CHECKS.index(row[0].check))
     for row in rows:
@@ -75,11 +87,14 @@ def _report(reference: Reference, by_rank: Sequence[Sequence[Comparison]]) -> in
         failures += [f"{row[0].check} ({row[0].mode}): {text}" for text in found]
         tensors, error = sum(each.tensors for each in row), max(each.error for each in row)
         verdict = "DIFFERS" if found else "same"
-        print(f"{row[0].check:<12}{row[0].mode:<7}{tensors:>8}{error:>10.1e}  {verdict}")
-    for mode, reason in reference.skipped.items():
-        print(f"\n{mode} mode was not checked: {reason}")
+        print(f"{row[0].check:<13}{row[0].mode:<7}{tensors:>8}{error:>10.1e}  {verdict}")
+    for what, reason in reference.skipped.items():
+        print(f"\n{what} was not checked: {reason}")
+    for text in dict.fromkeys(warned):
+        print(f"\nwarning: {text}")
     outdated = [b for b in reference.blocks if b["state"] in ("stale", "edited", "obsolete")]
     failures += [f"{b['class']} is {b['state']}; run `epweave rewrite`" for b in outdated]
+    failures += ["the runtime warns that it may not compute what one process does"] * bool(warned)
     if failures:
         print(f"\nmismatch: {failures[0]}")
         return 1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -14,13 +15,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat.transformers import use_eager_attention
-from .._errors import refusal
+from .._errors import ExpertParallelWarning, refusal
 from .._parallel_model import ParallelModel
 from .._ranks.layout import world_layout
 from .._ranks.placement import Placement
 from .._setup import freshness
 from .._setup.blocks import FoundSet
-from .._setup.parallelize import apply, place_evenly
+from .._setup.parallelize import Placer, apply, place_evenly
 from .._training.gradients import reduce_gradients
 from . import trial
 from .model_source import Built, ModelSource
@@ -28,7 +29,11 @@ from .shrink import smaller_configs
 from .source_swap import SourceSwap
 from .trial import Tensors
 
+LARGE, STEPS, BFLOAT16 = "large batch", "3 steps", "bfloat16"
+
 _MOST_PARAMETERS = 400_000_000
+_WORK = 10**10  # Tokens of the large batch times parameters, which keeps it to seconds.
+_BFLOAT16_TOLERANCE = 0.03
 
 
 class Job(NamedTuple):
@@ -39,14 +44,24 @@ class Job(NamedTuple):
     folder: str
 
 
+class Run(NamedTuple):
+    """One way to run the model, and what the original gave."""
+
+    check: str  # Empty for the plain run, from which several checks are made.
+    mode: str
+    batches: list[Any]  # By rank.
+    steps: int = 0  # Of SGD, before the pass that is compared.
+    rate: float = 0.0
+    outputs: Sequence[Tensors] = ()  # By rank.
+    gradients: Tensors | None = None
+
+
 @dataclass
 class Reference:
     config: dict[str, Any] | None
     state: dict[str, Tensor]
-    batches: list[Any]
     blocks: list[dict[str, Any]]
-    outputs: dict[str, list[Tensors]] = field(default_factory=dict)  # By mode, then rank.
-    gradients: dict[str, Tensors] = field(default_factory=dict)  # By mode.
+    runs: list[Run] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
 
@@ -62,27 +77,48 @@ def run_original(job: Job) -> Reference:
     swap = SourceSwap(job.source, job.options, rewritten=False)
     config, model, batches = _small_model(job, swap)
     state = copy.deepcopy(model.state_dict())
-    reference = Reference(config, state, batches, _blocks_in(model, swap))
-    for mode in ("eval", "train"):
-        model.train(mode == "train").zero_grad()
-        outputs = []
+    reference = Reference(config, state, _blocks_in(model, swap))
+
+    def attempt(run: Run) -> None:
+        model.load_state_dict(state)
         try:
-            for rank, batch in enumerate(batches):
-                _restore_buffers(model, state)
-                outputs.append(trial.forward(model, batch, rank))
-                trial.backward(outputs[-1])
+            reference.runs.append(_in_one_process(model, state, run))
         except Exception as error:
-            if mode == "eval":
+            if not reference.runs:
                 raise
-            reference.skipped[mode] = f"the original fails with {type(error).__name__}"
-            continue
-        reference.outputs[mode] = [_detached(each) for each in outputs]
-        # Not by scaling the loss: an aux loss may inject a gradient that no scale reaches.
-        reference.gradients[mode] = {
-            name: None if p.grad is None else p.grad / job.ranks
-            for name, p in model.named_parameters()
-        }
+            what = run.check or f"{run.mode} mode"
+            reference.skipped[what] = f"the original fails with {type(error).__name__}"
+
+    attempt(Run("", "eval", batches))
+    attempt(Run("", "train", batches))
+    plain = reference.runs[-1]
+    rows = min(max(_WORK // max(1, sum(p.numel() for p in model.parameters())), 256), 4096)
+    attempt(Run(LARGE, plain.mode, [trial.enlarged(batch, rows) for batch in batches]))
+    sizes = [
+        g.abs().max().item()
+        for g in (plain.gradients or {}).values()
+        if g is not None and g.numel()
+    ]
+    attempt(Run(STEPS, plain.mode, batches, 3, 0.02 / (max(sizes, default=0.0) or 1.0)))
+    attempt(Run(BFLOAT16, plain.mode, list(map(trial.in_bfloat16, batches))))
     return reference
+
+
+def _in_one_process(model: nn.Module, state: dict[str, Tensor], run: Run) -> Run:
+    ranks = len(run.batches)
+    model.train(run.mode == "train").zero_grad()
+    if run.check == BFLOAT16:
+        model.bfloat16()
+    for _ in range(run.steps + 1):
+        trial.descend(model, run.rate / ranks)
+        outputs = []
+        for rank, batch in enumerate(run.batches):
+            _restore_buffers(model, state)
+            outputs.append(trial.forward(model, batch, rank))
+            trial.backward(outputs[-1])
+    # Not by scaling the loss: an aux loss may inject a gradient that no scale reaches.
+    gradients = {n: None if p.grad is None else p.grad / ranks for n, p in model.named_parameters()}
+    return run._replace(outputs=[_detached(each) for each in outputs], gradients=gradients)
 
 
 def _detached(tensors: Tensors) -> Tensors:
@@ -93,7 +129,7 @@ def _restore_buffers(model: nn.Module, state: dict[str, Tensor]) -> None:
     """A forward pass may update statistics, and each rank starts from the first ones."""
     for name, buffer in model.named_buffers():
         if name in state and state[name].shape == buffer.shape:
-            buffer.data = state[name].clone()
+            buffer.data = state[name].to(buffer.dtype, copy=True)
 
 
 def _blocks_in(model: nn.Module, swap: SourceSwap) -> list[dict[str, Any]]:
@@ -145,7 +181,8 @@ def _small_model(job: Job, swap: SourceSwap) -> tuple[dict[str, Any] | None, nn.
     )
 
 
-def run_rank(job: Job, rank: int, reference: Reference) -> list[Comparison]:
+def run_rank(job: Job, rank: int, reference: Reference) -> tuple[list[Comparison], list[str]]:
+    """Also gives what the runtime warned of."""
     SourceSwap(job.source, job.options, rewritten=True)
     freshness.trust_all_source()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -158,27 +195,47 @@ def run_rank(job: Job, rank: int, reference: Reference) -> list[Comparison]:
         model.load_state_dict(reference.state)
         return model
 
-    def run(model: nn.Module, mode: str) -> Tensors:
-        model.train(mode == "train").zero_grad()
+    def forward(model: nn.Module, run: Run) -> Tensors:
         _restore_buffers(model, reference.state)
-        return trial.forward(model, reference.batches[rank], rank)
+        return trial.forward(model.train(run.mode == "train"), run.batches[rank], rank)
 
-    model = fresh()
-    for mode, expected in reference.outputs.items():
-        results.append(_compare("toggle off", mode, run(model, mode), expected[rank], 0.0))
-    for place in (place_evenly, _leave_last_rank_idle):
-        model = apply(fresh(), world_layout(None, None), place, "collective")
-        for mode, expected in reference.outputs.items():
-            outputs = run(model, mode)
+    def compared(model: nn.Module, run: Run, check: str) -> Iterator[Comparison]:
+        model.zero_grad()
+        for _ in range(run.steps + 1):
+            trial.descend(model, run.rate)
+            outputs = forward(model, run)
             trial.backward(outputs)
             reduce_gradients(model)
-            gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters()}
-            wanted = _local_gradients(model, reference.gradients[mode])
-            checks = {"outputs": (outputs, expected[rank]), "gradients": (gradients, wanted)}
-            if place is not place_evenly:
-                checks = {"idle rank": (outputs | gradients, expected[rank] | wanted)}
-            results += [_compare(name, mode, *pair, job.tolerance) for name, pair in checks.items()]
-    return results
+        gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters()}
+        expected, wanted = run.outputs[rank], _local_gradients(model, run.gradients or {})
+        if check == BFLOAT16:
+            yield _compare_typical(run.mode, outputs, expected)
+        elif check:
+            tolerance = job.tolerance * (10 if run.check else 1)  # More has been summed.
+            yield _compare(check, run.mode, outputs | gradients, expected | wanted, tolerance)
+        else:
+            yield _compare("outputs", run.mode, outputs, expected, job.tolerance)
+            yield _compare("gradients", run.mode, gradients, wanted, job.tolerance)
+
+    def parallel(model: nn.Module, place: Placer = place_evenly) -> nn.Module:
+        return apply(model, world_layout(None, None), place, "collective")
+
+    model, plain = fresh(), [run for run in reference.runs if not run.check]
+    for run in plain:
+        results.append(
+            _compare("toggle off", run.mode, forward(model, run), run.outputs[rank], 0.0)
+        )
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", ExpertParallelWarning)
+        model = parallel(fresh())
+        for run in reference.runs:  # The steps change the weights, and only bfloat16 comes later.
+            if run.check == BFLOAT16:
+                model = parallel(fresh().bfloat16())
+            results += compared(model, run, run.check)
+        model = parallel(fresh(), _leave_last_rank_idle)
+        for run in plain:
+            results += compared(model, run, "idle rank")
+    return results, [str(w.message) for w in warned if w.category is ExpertParallelWarning]
 
 
 def _leave_last_rank_idle(found: FoundSet, size: int) -> Placement:
@@ -216,3 +273,19 @@ def _compare(check: str, mode: str, got: Tensors, wanted: Tensors, tolerance: fl
             if not error <= tolerance:
                 mismatch = mismatch or f"{name} differs by {difference:.3g}"
     return Comparison(check, mode, len(wanted), largest, mismatch)
+
+
+def _compare_typical(mode: str, got: Tensors, wanted: Tensors) -> Comparison:
+    """By the median error, since rounding in one layer can change a token's experts in the next."""
+    largest, mismatch = 0.0, None
+    for name, theirs in wanted.items():
+        ours = got.get(name)
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            mismatch = mismatch or f"{name} is missing or has another shape"
+        elif ours.numel():
+            difference = (ours.detach().float() - theirs.float()).abs().median().item()
+            error = difference / (theirs.float().abs().mean().item() or 1.0)
+            largest = max(largest, error)
+            if not error <= _BFLOAT16_TOLERANCE:
+                mismatch = mismatch or f"{name} typically differs by {difference:.3g}"
+    return Comparison(BFLOAT16, mode, len(wanted), largest, mismatch)
