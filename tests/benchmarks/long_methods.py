@@ -27,7 +27,9 @@ def chained_calls(count):
     before = [f"    h{n + 1} = before{n}(h{n})" for n in range(half)]
     after = [f"    y = after{n}(y)" for n in range(half)]
     call = f"    y = expert(h{half})"
-    return _block([_LOOP, _ROWS, "    h0 = x[rows].clone()", *before, call, *after, "    out[rows] += y"])
+    return _block(
+        [_LOOP, _ROWS, "    h0 = x[rows].clone()", *before, call, *after, "    out[rows] += y"]
+    )
 
 
 def many_loops(count):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from catalogue import MODELS
 from parity import assert_matches_one_process, assert_same_state, floats, loss_of
 
+from epweave import ExpertParallelWarning
 from epweave._parallel_model import ParallelModel
 
 
@@ -54,7 +56,9 @@ def _check(package, folder):
         )
         torch.testing.assert_close(off, before, rtol=0, atol=0)
 
-        model, reference = assert_matches_one_process(tiny.build(module, config), _run)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ExpertParallelWarning)
+            model, reference = assert_matches_one_process(tiny.build(module, config), _run)
         assert_same_state(model, reference)
         rewritten -= {type(block) for block in model.modules() if vars(block).get("ep_enable")}
         for expert_set in ParallelModel.of(model).sets:

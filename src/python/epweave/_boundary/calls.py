@@ -13,6 +13,7 @@ from .._dispatch.anchors import anchored
 from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._experts.listed_set import ExpertCall, ListedSet, versioned
+from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
 
 Value = TypeVar("Value")
@@ -35,6 +36,7 @@ class Calls:
         self._pending: list[_PendingCall] = []
         self._anchors: list[Tensor] = []
         self._joined = False
+        self._watch: LoopWatch | None = None
         if expert_set is not None:
             expert_set.listeners.add(self)
 
@@ -55,6 +57,10 @@ class Calls:
                 f"an expert is called on a {type(x).__name__}, not a tensor",
                 "Pass each expert one tensor",
             )
+        if not self._pending and self._set is not None:
+            self._watch = watch_if_due(self._set.checks)
+        if self._watch is not None:
+            self._watch.added(x, keep)
         x = versioned(x)
         self._pending.append(
             _PendingCall(expert, self._numbers[id(expert)], x, version_of(x), keep)
@@ -70,15 +76,19 @@ class Calls:
                 "an expert's input is changed in place later in the loop, before the expert runs",
                 "Pass the expert a copy, or make that change out of place",
             )
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.before_exchange()
         sharded: list[ExpertCall] = [(c.number, (c.x,), {}) for c in calls if c.number is not None]
         results = iter(experts.run(sharded).results)
-        return iter([(c.expert(c.x) if c.number is None else next(results), c.keep) for c in calls])
+        pairs = [(c.expert(c.x) if c.number is None else next(results), c.keep) for c in calls]
+        return iter(pairs) if watch is None else watch.second_halves(pairs)
 
     @torch.compiler.disable
-    def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> list[tuple[Tensor, Any]]:
+    def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> Iterator[tuple[Tensor, Any]]:
         for expert, x, keep in calls:
             self.add(expert, x, keep)
-        return list(self.exchange())
+        return self.exchange()
 
     @staticmethod
     def snapshot(value: Any) -> Any:

@@ -33,6 +33,12 @@ def plain_torch_function() -> Any:
     return torch._C._disabled_torch_function_impl
 
 
+@defined_in("torch._C")
+def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
+    plain: contextlib.AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return plain
+
+
 @defined_in("torch._C._VariableFunctions")
 def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=dtype))

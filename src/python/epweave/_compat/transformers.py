@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
 from typing import Any
@@ -47,6 +48,21 @@ def remote_class(auto: Any, config: Any, trust: bool | None, hub: dict[str, Any]
 @defined_in("transformers.configuration_utils")
 def use_eager_attention(config: Any) -> None:
     config._attn_implementation = "eager"
+
+
+@defined_in("transformers.configuration_utils", versions=">=5")
+def copies_weights_for_each_row(experts: nn.Module) -> bool:
+    configs = (vars(module).get("config") for module in experts.modules())
+    return any(getattr(each, "_experts_implementation", None) == "batched_mm" for each in configs)
+
+
+@defined_in("transformers.configuration_utils", versions=">=5")
+def use_eager_experts(experts: nn.Module) -> None:
+    """For a shallow copy of a module: the config that it shares is replaced, and not changed."""
+    for module in experts.modules():
+        if hasattr(config := vars(module).get("config"), "_experts_implementation"):
+            module.config = copy.copy(config)
+            vars(module.config)["_experts_implementation_internal"] = "eager"
 
 
 @defined_in(_MODELS)

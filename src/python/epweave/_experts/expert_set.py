@@ -28,6 +28,7 @@ from .._dispatch.exchange import (
 from .._dispatch.watch import COMBINE, DISPATCH, STAGES, WAIT, Watch
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
+from .._probes.checks import SetChecks
 from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
@@ -78,9 +79,9 @@ class ExpertSet(abc.ABC):
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         # Run on every rank as backward enters an exchange.
         self.before_backward: list[Callable[[], None]] = []
-        # Goes with each header. If any rank's is not zero, all call `on_stamps` with every rank's.
+        # Goes with each header. If any rank's is not zero, all compare the experts' settings.
         self.stamp = 0
-        self.on_stamps: Callable[[list[int | None]], None] | None = None
+        self.checks = SetChecks(self)
         self._backward_checks = BackwardChecks()
         self.place(placement)
 
@@ -118,7 +119,7 @@ class ExpertSet(abc.ABC):
         self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Every real call of this rank's experts goes through here."""
-        result = expert(*args, **kwargs)
+        result = self.checks.run(expert, args, kwargs)
         return scale_gradients(result, (args, kwargs), [self.weights], self.channel.size)
 
     def exchange(
@@ -131,6 +132,7 @@ class ExpertSet(abc.ABC):
 
         `after` is an earlier anchor, which backward reaches when it has left this exchange.
         """
+        self.checks.before_exchange()
         with self.boundary.launch("forward", self._device(settings, outgoing)) as call:
             combined = self.exchange_chunks(Watch(self.boundary, call), settings, outgoing, after)
             if call.observer is not None and call.observer.wants_tensors:
@@ -223,9 +225,9 @@ class ExpertSet(abc.ABC):
                 device = torch.device(calls[0].settings.device)
             self.channel.check_device(self.label, device)
             self.channel.exchanges += 1
-            if self.on_stamps is not None and any(offer.stamp for offer in offers):
+            if any(offer.stamp for offer in offers):
                 everyone: Sequence[Any] = headers.headers
-                self.on_stamps([header and header.offer.stamp for header in everyone])
+                self.checks.compare_settings([header and header.offer.stamp for header in everyone])
         exchange = Exchange(
             self.channel,
             self.label,

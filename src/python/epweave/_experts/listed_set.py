@@ -18,8 +18,7 @@ from .._compat.torch import submodules, version_of
 from .._dispatch.exchange import Reply, TokenChunk
 from .._dispatch.watch import COMPUTE, Watch
 from .._errors import ExpertParallelError, refusal
-from .._probes.listed import is_watched, treats_rows_apart
-from .._probes.probe_modules import structure_key
+from .._probes.listed import is_watched
 from .._sharding.listed_weights import ListedWeights
 from .expert_set import ExpertSet
 from .offers import CallSettings
@@ -136,10 +135,8 @@ class ListedSet(ExpertSet):
         kinds = {(x.shape[1:], x.dtype, x.requires_grad) for x in inputs}
         if len(kinds) > 1 or is_watched(expert):
             return False
-        key = settings, inputs[0].shape[1:], inputs[0].dtype, structure_key(expert)
-        if key not in self.findings:
-            self.findings[key] = treats_rows_apart(expert, inputs[0])
-        return bool(self.findings[key])
+        call = settings, torch.is_grad_enabled(), inputs[0].shape[1:], inputs[0].dtype
+        return self.checks.may_join(expert, call, inputs)
 
     def _call(self, number: int, tensors: Sequence[Tensor], structure: bytes) -> Reply:
         tensors = [versioned(tensor) for tensor in tensors]

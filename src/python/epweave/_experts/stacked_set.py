@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from .._dispatch.watch import COMBINE, COMPUTE, DISPATCH, WAIT, Watch
 from .._errors import ExpertParallelError, refusal
 from .._launch import Observer
 from .._probes.probe_modules import structure_key
-from .._probes.stacked import checked_call, probe, probe_stray
+from .._probes.stacked import Probed, probe_stray
+from .._probes.trial import checked_call
 from .._routing.routed import LocalChoices, Routed
 from .._routing.signature import (
     Arguments,
@@ -42,7 +43,7 @@ class StackedSet(ExpertSet):
     def __init__(self, kind: str, *args: Any) -> None:
         super().__init__(*args)
         self.kind = kind
-        self._probed: list[tuple[object, CallSignature]] = []
+        self._probed: list[tuple[object, Probed]] = []
         self._strays: set[tuple[CallSignature, int]] = set()
         self._served: set[CallSettings] = set()
 
@@ -257,6 +258,9 @@ class StackedSet(ExpertSet):
         watch.enter(COMPUTE, expert, tokens)
         if not tokens:
             return self._no_results(signature, len(columns[0]), columns[0].device)
+        if self._probed and tokens > (probed := self._probed[0][1]).load:
+            with settings.applied():
+                probed.check_load(self.checks, counts, columns[0].device)
         run = self._call_module
         if (observer := watch.call.observer) is not None and observer.wants_tensors:
             with without_dispatch_modes():
@@ -307,26 +311,36 @@ class StackedSet(ExpertSet):
         module = self.weights.module
         some = next(module.parameters(), None)
         device = torch.device("cpu") if some is None else some.device
-        conditions = CallSettings.now(device), module.training, None if some is None else some.dtype
-        for probed_under, known in self._probed:
-            if probed_under == conditions and known.fits(call):
-                return known
+        self.checks.before_exchange()
+        dtype, outline = None if some is None else some.dtype, self.checks.settings.outline
+        conditions = CallSettings.now(device), module.training, dtype, outline
+        for probed_under, probed in self._probed:
+            if probed_under == conditions and probed.signature.fits(call):
+                break
+        else:
+            probed = self._probe(conditions, call)
+        if not probed.covers(call):
+            probed.extend(self.checks, call)
+        return probed.signature
+
+    def _probe(self, conditions: Hashable, call: Arguments) -> Probed:
+        module = self.weights.module
         # Layers are mostly alike, and a probe of a large one is not free.
         key = conditions, self.kind, self.weights.local, self.weights.count, structure_key(module)
-        alike: list[CallSignature] = self.findings.setdefault(key, [])
-        signature = next((signature for signature in alike if signature.fits(call)), None)
-        if signature is None:
-            signature = probe(self.weights, self.kind, call)
-            alike[:] = [signature, *alike[:_SIGNATURES_KEPT]]
-        self._probed = [(conditions, signature), *self._probed[:_SIGNATURES_KEPT]]
-        return signature
+        alike: list[Probed] = self.findings.setdefault(key, [])
+        probed = next((probed for probed in alike if probed.signature.fits(call)), None)
+        if probed is None:
+            probed = Probed(self.checks, self.kind, call)
+            alike[:] = [probed, *alike[:_SIGNATURES_KEPT]]
+        self._probed = [(conditions, probed), *self._probed[:_SIGNATURES_KEPT]]
+        return probed
 
     def _check_strays(
         self, signature: CallSignature, device: torch.device, strays: Iterable[int]
     ) -> None:
         for number in strays:
             if isinstance(signature, Routed) and (signature, number) not in self._strays:
-                probe_stray(self.weights, signature, device, number)
+                probe_stray(self.checks, signature, device, number)
                 self._strays.add((signature, number))
 
     def _refusal(self, error: UnsupportedCallError) -> ExpertParallelError:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
+import random
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -21,6 +24,9 @@ from .._compat.torch import (
     without_dispatch_modes,
 )
 from .._sharding.adapters import beneath, walk, wraps_a_weight
+from .state import Snapshot, State
+
+MOST_ELEMENTS = 1 << 24  # In the hidden states of a probe's batch.
 
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}
 
@@ -99,20 +105,6 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def close(actual: Tensor, expected: Tensor, module: nn.Module) -> bool:
-    """Whether two results of `module` differ by no more than rounding could explain."""
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return False
-    dtypes = {actual.dtype, *(parameter.dtype for parameter in module.parameters())}
-    if torch.is_autocast_enabled(actual.device.type):
-        dtypes.add(torch.get_autocast_dtype(actual.device.type))
-    rounding = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-    # The floor leaves room for TF32. What a probe looks for is of the order of the result itself.
-    tolerance = min(max(4 * rounding, 2e-3), 4e-2)
-    error = (actual.float() - expected.float()).abs().max()
-    return bool(error <= tolerance * expected.float().abs().max())
-
-
 class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and "dropout" in getattr(func, "__name__", ""):
@@ -121,10 +113,27 @@ class _NoDropout(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def without_side_effects(device: torch.device) -> Iterator[None]:
+def without_side_effects(device: torch.device, state: State) -> Iterator[Snapshot]:
+    """Gives the state as it was, and as it will be again afterwards."""
     fork = functools.partial(torch.random.fork_rng, devices=[])
     if device.type != "cpu":
         fork = functools.partial(torch.random.fork_rng, [device], device_type=device.type)
-    no_modes = without_dispatch_modes()
-    with fork(), torch.inference_mode(False), torch.no_grad(), no_modes, _NoDropout():
-        yield
+    numpy_random = sys.modules.get("numpy.random")
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy_random is not None:
+            stack.callback(numpy_random.set_state, numpy_random.get_state())
+        snapshot = stack.enter_context(state.kept())
+        # Activation checkpointing counts the tensors that are saved, and must not see these.
+        unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        quiet = contextlib.redirect_stdout(io.StringIO())
+        outer = fork(), torch.inference_mode(False), without_dispatch_modes(), unseen, quiet
+        for context in outer:
+            stack.enter_context(context)
+        with torch.no_grad(), _NoDropout():
+            yield snapshot
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)

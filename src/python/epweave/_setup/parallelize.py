@@ -30,10 +30,12 @@ from .._guards.replica_checks import ReplicaChecks
 from .._guards.shard_state import ShardState, take_whole_weights
 from .._guards.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 from .._parallel_model import DENSE_STAGE
+from .._probes.outside import watch_weights
 from .._ranks.layout import Layout, mesh_of, world_layout, world_size
 from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
+from .._sharding.references import StoredReferences
 from .._sharding.weights import named_tensors
 from .._training.dense import sum_over_the_sequence
 from .._training.gradients import GradientSync
@@ -127,12 +129,14 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     done: set[int] = set()
     findings: dict[Hashable, Any] = {}
     names = {id(f): [name for name, *_ in f.weights.claims(p) if f.is_listed] for f, p in placed}
+    references = StoredReferences([(f.weights, placement) for f, placement in placed], channel)
     for f, placement in placed:
         f.weights.shard(placement, channel.rank, done)
         sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
         sets[id(f)].findings = findings
     for block in blocks:
         _turn_on(block, layout, sets, declared.get(block.name))
+    watch_weights(model, [expert_set.checks for expert_set in sets.values()], references)
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
     checks = ReplicaChecks.of(model)

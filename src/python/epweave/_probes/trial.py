@@ -1,0 +1,208 @@
+"""Runs a copy of a stacked module whole, and through the very steps of an exchange.
+
+The copy has made-up weights. The steps are slicing, renumbering, splitting top-k choices, and
+joining batches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.torch import version_of
+from .._compat.transformers import copies_weights_for_each_row, use_eager_experts
+from .._ranks.placement import Placement
+from .._routing import through_slices
+from .._routing.noise import Noise
+from .._routing.signature import Arguments, CallSignature, UnsupportedCallError
+from .._sharding.stacked_weights import StackedWeights
+from .comparing import LOUDER, close, gradients_close, gradients_of, unmoved
+from .probe_modules import bare_copy
+
+_MOST_TRAINED = 1 << 22  # Weights whose gradients are compared.
+_LARGEST_BUFFER = 1 << 20  # Larger ones are weights, of which all copies share one.
+
+
+class Copy:
+    """The module as a rank that holds `experts` would have it."""
+
+    def __init__(self, trial: Trial, experts: Sequence[int], *, is_eager: bool = True) -> None:
+        self.weights, self.experts = trial.weights, experts
+        self.module = bare_copy(self.weights.module, lambda n, t: trial.stand_in(n, t, experts))
+        if is_eager and copies_weights_for_each_row(self.module):
+            use_eager_experts(self.module)
+
+    def __call__(self, call: Arguments) -> Tensor:
+        with self.weights.recounted(self.module, self.experts):
+            return checked_call(lambda args, kwargs: self.module.forward(*args, **kwargs), call)
+
+    def saved_buffers(self) -> dict[str, Tensor]:
+        saved = nn.Module.state_dict(self.module, keep_vars=True)
+        buffers = self.module.named_buffers()
+        return {n: b for n, b in buffers if n in saved and 0 < b.numel() <= _LARGEST_BUFFER}
+
+
+class Trial:
+    def __init__(self, weights: StackedWeights, device: torch.device, windows: bool) -> None:
+        self.weights = weights
+        self.noise = Noise(device)
+        self.windows = windows
+        self.tokens = weights.count // 2 * 2 + 10  # Even, and more than there are experts.
+        self.placement = _split_at(weights.count, [1, weights.count // 2 + 1])
+        self._tensors: dict[str, Tensor] = {}
+        self._trained = 0  # How many of the first experts have weights that take gradients.
+        self._leaves: dict[str, Tensor] = {}
+
+    def whole(self, *, is_eager: bool = True) -> Copy:
+        return Copy(self, range(self.weights.count), is_eager=is_eager)
+
+    def slices(self, placement: Placement, *, is_eager: bool = True) -> list[Copy]:
+        return [Copy(self, held, is_eager=is_eager) for held in placement.held]
+
+    def agrees(
+        self,
+        signature: CallSignature,
+        calls: Sequence[Arguments],
+        *,
+        rounds: int = 1,
+        is_eager: bool = True,
+    ) -> bool:
+        """Whether each call gets what a replica of its own would give it, `rounds` times over."""
+        wholes = {id(call): (call, self.whole(is_eager=is_eager)) for call in calls}
+        slices = self.slices(self.placement, is_eager=is_eager)
+        for _ in range(rounds):
+            expected = {key: whole(call) for key, (call, whole) in wholes.items()}
+            results = through_slices(signature, calls, self.placement, slices)
+            pairs = zip(results, calls, strict=True)
+            if not all(close(y, expected[id(call)], self.weights.module) for y, call in pairs):
+                return False
+        return True
+
+    def ignores_other_rows(self, signature: CallSignature, calls: Sequence[Arguments]) -> bool:
+        """Whether the first call's result stays when only the values of the second change."""
+        ours, theirs = calls
+        first, again, beside_louder = (
+            through_slices(signature, [ours, other], self.placement, self.slices(self.placement))[0]
+            for other in (theirs, theirs, theirs | {signature.x: theirs[signature.x] * LOUDER})
+        )
+        module = self.weights.module
+        return not unmoved(again, first, module) or unmoved(beside_louder, first, module)
+
+    def buffer_that_differs(
+        self, signature: CallSignature, calls: Sequence[Arguments]
+    ) -> str | None:
+        """One that ends neither as in one process nor as in each of a set of replicas."""
+        single, replicas = self.whole(), [self.whole() for _ in calls]
+        if not single.saved_buffers():
+            return None
+        for call, replica in zip(calls, replicas, strict=True):
+            single(call)
+            replica(call)
+        slices = self.slices(self.placement)
+        through_slices(signature, calls, self.placement, slices)
+
+        def matches(name: str, part: Copy, whole: Copy) -> bool:
+            expected = self._cut(name, whole.saved_buffers()[name], part.experts)
+            actual = part.saved_buffers().get(name)
+            return actual is None or close(actual, expected, self.weights.module)
+
+        for name in single.saved_buffers():
+            options = ([single], replicas)
+            if not any(all(matches(name, s, w) for s in slices for w in ws) for ws in options):
+                return name
+        return None
+
+    def gradient_that_differs(
+        self, signature: CallSignature, calls: Sequence[Arguments]
+    ) -> str | None:
+        """Weights' gradients take memory, so of a large module only the first experts have them."""
+        count, stacked = self.weights.count, self.weights.stacked
+        each = sum(math.prod(shape[1:]) * rows for shape, rows in stacked.values())
+        self._trained = trained = min(count, max(2, _MOST_TRAINED // each))
+        inputs = [
+            (key, value.requires_grad_())
+            for call in calls
+            for key, value in call.items()
+            if isinstance(value, Tensor) and value.is_floating_point()
+        ]
+        placement = _split_at(count, [1, trained // 2 + 1, trained])
+        with torch.enable_grad():
+            ours = through_slices(signature, calls, placement, self.slices(placement))
+            whole = [self.whole()(call) for call in calls]
+            # A slice that starts at the first expert numbers them as the whole module does.
+            start = _split_at(count, [trained])
+            first = (
+                whole
+                if trained == count
+                else through_slices(signature, calls, start, self.slices(start))
+            )
+        module, given = self.weights.module, [value for _, value in inputs]
+        for pair in zip(gradients_of(ours, given), gradients_of(whole, given), strict=True):
+            for (key, value), a, b in zip(inputs, *pair, strict=True):
+                # A weight of zero marks an expert that was not chosen, and is a constant.
+                if not gradients_close(a * (value != 0), b * (value != 0), module):
+                    return f"its argument {key}"
+        leaves = list(self._leaves.values())
+        for pair in zip(gradients_of(ours, leaves), gradients_of(first, leaves), strict=True):
+            for name, a, b in zip(self._leaves, *pair, strict=True):
+                parts = len(a) // stacked[name][1] if name in stacked else 1
+                if not gradients_close(a, b, module, parts):
+                    return f"`{name}`"
+        return None
+
+    def stand_in(self, name: str, real: Tensor, experts: Sequence[int]) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self._made_up(name, real)
+        whole = self._tensors[name]
+        if not isinstance(real, nn.Parameter):
+            part = self._cut(name, whole, experts)
+            return part.clone() if whole.numel() <= _LARGEST_BUFFER else part
+        is_trained = experts[-1] < self._trained or name not in self.weights.stacked
+        if self._trained and is_trained and real.requires_grad:
+            if name not in self._leaves:
+                leaf = self._cut(name, whole, range(self._trained))
+                self._leaves[name] = leaf.clone(
+                    memory_format=torch.contiguous_format
+                ).requires_grad_()
+            with torch.enable_grad():
+                return self._cut(name, self._leaves[name], experts)
+        return self._cut(name, whole, experts)
+
+    def _made_up(self, name: str, real: Tensor) -> Tensor:
+        shape, rows = self.weights.stacked.get(name, ((), 0))
+        if name in self.weights.tables:
+            whole = self.weights.tables[name].to(real.device, real.dtype, copy=True)
+            held = [e for e in self.weights.local if e < shape[0] // rows]
+            if len(real) == len(held) * rows:  # This rank's part may have changed since.
+                whole.unflatten(0, (-1, rows))[held] = real.detach().unflatten(0, (len(held), rows))
+            return whole
+        if rows:
+            return self.noise.weight(shape, real.dtype, windows=self.windows)
+        return self.noise.instead_of(real)
+
+    def _cut(self, name: str, whole: Tensor, experts: Sequence[int]) -> Tensor:
+        rows = self.weights.stacked.get(name, ((), 0))[1]
+        return whole[experts[0] * rows : (experts[-1] + 1) * rows] if rows else whole
+
+
+def _split_at(count: int, starts: Sequence[int]) -> Placement:
+    """Offsets of one and of a half expose anything that depends on an expert's number."""
+    owners = tuple(sum(start <= expert for start in set(starts)) for expert in range(count))
+    return Placement(owners, owners[-1] + 1)
+
+
+def checked_call(function: Any, call: Arguments) -> Tensor:
+    """Calls `function(args, kwargs)`, which must return a tensor and leave its inputs alone."""
+    tensors = [v for v in call.values() if isinstance(v, Tensor) and not v.is_inference()]
+    versions = [version_of(tensor) for tensor in tensors]
+    args = [call[key] for key in sorted(key for key in call if isinstance(key, int))]
+    result = function(args, {key: value for key, value in call.items() if isinstance(key, str)})
+    if not isinstance(result, Tensor):
+        raise UnsupportedCallError(f"it returns a {type(result).__name__}, not a tensor")
+    if versions != [version_of(tensor) for tensor in tensors]:
+        raise UnsupportedCallError("it changes its input in place")
+    return result
