@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "cli/commands/command.h"
 #include "cli/io/console.h"
 #include "cli/io/disk.h"
@@ -17,7 +19,7 @@ Command balance_command() {
   command.run = [](const std::vector<std::string>& operands) {
     if (!operands.empty()) throw UsageError("balance reads standard input, and takes no paths");
     const BalanceRequest request = about_file(
-        "<stdin>", [] { return parse_balance_request(FileReader().read_standard_input()); });
+        "<stdin>", [] { return parse_balance_request(FileReader().read_stream(STDIN_FILENO)); });
     Console(stdout).write(balanced_json(request));
     return kExitDone;
   };
