@@ -1,9 +1,11 @@
 #include "syntax/query.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
 
+#include "contract/error.h"
 #include "syntax/nodes.h"
 #include "syntax/parse.h"
 #include "text/lines.h"
@@ -12,14 +14,28 @@
 namespace epweave {
 namespace {
 
-// docs/limits.md states this. It also bounds the nesting, on which tree-sitter recurses.
+// docs/limits.md states these. The size bounds the nesting, on which tree-sitter recurses, and
+// repeats and siblings multiply the ways in which a query can match.
 constexpr std::size_t kMostQueryBytes = 4096;
+constexpr std::ptrdiff_t kMostRepeats = 16;
+constexpr std::uint32_t kMostOpenMatches = 256;
+constexpr std::size_t kMostMatches = 100'000;
+
+bool has_overflowed(TSQueryCursorState* state) {
+  return ts_query_cursor_did_exceed_match_limit(static_cast<TSQueryCursor*>(state->payload));
+}
 
 class CompiledQuery final : public Query {
  public:
   explicit CompiledQuery(std::string_view text) {
     if (text.size() > kMostQueryBytes) {
       throw std::invalid_argument(concat("the query is longer than ", kMostQueryBytes, " bytes"));
+    }
+    if (std::ranges::count_if(text, [](char byte) {
+          return byte == '*' || byte == '+' || byte == '?';
+        }) > kMostRepeats) {
+      throw std::invalid_argument(
+          concat("the query has more than ", kMostRepeats, " of `*`, `+` and `?`"));
     }
     ParserMemory::install();
     std::uint32_t offset = 0;
@@ -42,9 +58,12 @@ class CompiledQuery final : public Query {
   [[nodiscard]] std::vector<QueryMatch> matches(const Tree& tree, Span skipped) const override {
     const Parse parse(tree.input().text());
     TSQueryCursor* cursor = ts_query_cursor_new();  // Its memory is the parse's.
-    ts_query_cursor_exec(cursor, query_.get(), parse.root());
+    const TSQueryCursorOptions options{.payload = cursor, .progress_callback = has_overflowed};
+    ts_query_cursor_set_match_limit(cursor, kMostOpenMatches);
+    ts_query_cursor_exec_with_options(cursor, query_.get(), parse.root(), &options);
+    std::size_t count = 0;
     std::vector<QueryMatch> found;
-    for (TSQueryMatch raw; ts_query_cursor_next_match(cursor, &raw);) {
+    for (TSQueryMatch raw; ts_query_cursor_next_match(cursor, &raw) && ++count <= kMostMatches;) {
       QueryMatch match;
       bool wanted = false;
       for (const auto& [captured, index] : std::span(raw.captures, raw.capture_count)) {
@@ -57,6 +76,11 @@ class CompiledQuery final : public Query {
         wanted = wanted || (node != nullptr && !skipped.contains(node->span));
       }
       if (wanted) found.push_back(std::move(match));
+    }
+    if (count > kMostMatches || ts_query_cursor_did_exceed_match_limit(cursor)) {
+      throw SourceError(
+          codes::kLimit, tree.root().span.begin,
+          "a rule's query matches this class in too many ways; make the query narrower");
     }
     return found;
   }

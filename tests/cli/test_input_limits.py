@@ -20,6 +20,7 @@ HOSTILE_QUERIES = {
     "nested": "(" * 50_000 + "call" + ")" * 50_000,
     "alternatives": "[" * 50_000 + "(call)" + "]" * 50_000,
     "fields": "(call " + "function: " * 50_000 + "(_))",
+    "repeats": "(block " + "(_)* " * 700 + ")",
     "nested wildcards": "(call " + "(_ " * 5000 + ")" * 5001,
 }
 
@@ -69,6 +70,33 @@ def test_queries(refusal, tmp_path, kind):
     rule = RULE.format(HOSTILE_QUERIES[kind])
     write_files(tmp_path, {"epweave.toml": 'rules = ["rules"]', "rules/r.toml": rule, "m.py": ""})
     assert "EP021: rules/r.toml" in refusal("rewrite")
+
+
+def test_a_query_that_matches_in_countless_ways(refusal, tmp_path):
+    rule = RULE.format("(block " + "(_) @any " * 12 + ")")
+    source = "class A:\n    def forward(self, x):\n" + "        x = self.f(x)\n" * 60
+    write_files(tmp_path, {"epweave.toml": 'rules = ["r"]', "r/r.toml": rule, "m.py": source})
+    assert "EP106" in refusal("rewrite")
+
+
+RECORDS = '{"format": 1, "kind": "epweave-records", "blocks": %s, "parameters": {}}'
+BAD_RECORDS = {
+    "empty": ("", "not JSON"),
+    "cut short": (RECORDS[:30], "not JSON"),
+    "a plan": ('{"format": 1, "kind": "epweave-plan"}', "is of kind"),
+    "a wrong type": (RECORDS % '[{"name": 3}]', "`blocks[0].name` must be a string"),
+    "nested": (RECORDS % ("[" * 200_000), "deep"),
+    "large": (RECORDS % f"[{'[],' * 16_000_000}[]]", "values"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_RECORDS)
+def test_records(refusal, tmp_path, kind):
+    text, cause = BAD_RECORDS[kind]
+    write_files(tmp_path, {"records.json": text})
+    message = refusal("rewrite", "--records=records.json")
+    assert message.startswith("records.json:")
+    assert ("EP406" in message, cause in message) == (True, True), message
 
 
 def test_dots_in_strings_numbers_and_comments_are_no_keys(run_epweave, tmp_path):

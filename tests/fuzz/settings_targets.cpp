@@ -1,5 +1,6 @@
-// Whatever settings or rule are accepted can then be used.
+// Whatever settings, records or rule are accepted can then be used.
 
+#include "cli/build/records_file.h"
 #include "cli/settings/settings.h"
 #include "engine/rewriter.h"
 #include "target.h"
@@ -28,6 +29,12 @@ const Target kSettings("settings", [](std::string_view text) {
     if (settings->boundaries.empty()) continue;
     static_cast<void>(rewriter.rewrite(kModel, {}, "/p/model.py", settings->boundaries));
   }
+});
+
+const Target kRecords("records", [](std::string_view text) {
+  static const Rewriter rewriter;
+  const auto records = std::make_shared<Records>(parse_records(text, "/p/records.json"));
+  static_cast<void>(rewriter.rewrite(kModel, {.records = records}, "/p/declared_blocks.py"));
 });
 
 const Target kRule("rule", [](std::string_view text) {

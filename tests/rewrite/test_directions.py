@@ -148,7 +148,7 @@ def test_records_that_cannot_hold(declared):
     declared.fails("EP403", *records(declared, record("a", "Table") | {"forward": None}))
     declared.fails("EP403", *records(declared, record("a", "Gone")))
     declared.fails("EP404", *records(declared, record("a", "OddName", function="whole")))
-    declared.fails("newer epweave", *records(declared, version=2))
+    assert "EP505" in declared.fails("upgrade epweave", *records(declared, version=2))
     declared.fails("records.json", *records(declared, {"name": 3}))
     declared.fails(
         "module:function", *records(declared, record("a", "OddName", compute='"); evil('))
@@ -214,5 +214,5 @@ def test_a_plan_resolves_patterns_and_must_hold_every_record(declared, repositor
     settings(declared, '[[boundary]]\nmatch = "a.*"\nin_src = "R"\n')
     with_plan = ["--plan", "plan.json"]
     command = records(declared, record("c", "Centre", experts=()))
-    declared.fails("the plan lacks the recorded c", *command, *with_plan)
+    declared.fails("EP407: the plan lacks the recorded c", *command, *with_plan)
     assert patches(declared, ["rewrite", *with_plan]) == [("a.0", "Centre", "generic", "method")]

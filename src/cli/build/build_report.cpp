@@ -1,8 +1,6 @@
 #include "cli/build/build_report.h"
 
-#include <nlohmann/json.hpp>
-
-#include "contract/json.h"
+#include "cli/build/result_json.h"
 #include "text/hash.h"
 
 namespace epweave {
@@ -11,31 +9,9 @@ namespace {
 Json unless_empty(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json replacements_json(const Replacements& replacements) {
-  Json::array_t applied;
-  for (const Patch& patch : replacements.applied) {
-    applied.emplace_back(Json{{"module", patch.module},
-                              {"class", patch.class_name},
-                              {"kind", name_of(patch.kind)},
-                              {"source_form", patch.source_form}});
-  }
   return Json{{"declared", replacements.declared},
-              {"applied", std::move(applied)},
+              {"applied", json_list(replacements.applied, patch_json)},
               {"unmatched", replacements.unmatched}};
-}
-
-Json diagnostics_json(const std::vector<Finding>& findings) {
-  Json::array_t diagnostics;
-  for (const Finding& finding : findings) {
-    const Location at = shown_location(finding.location);
-    diagnostics.emplace_back(Json{{"severity", name_of(finding.severity)},
-                                  {"code", finding.code.id},
-                                  {"line", at.line},
-                                  {"column", at.column},
-                                  {"class", finding.class_name},
-                                  {"cause", finding.cause},
-                                  {"remedy", finding.code.remedy}});
-  }
-  return diagnostics;
 }
 
 Json snapshot_json(const Snapshot& snapshot) {
@@ -51,14 +27,14 @@ Json snapshot_json(const Snapshot& snapshot) {
   if (const auto& own = snapshot.failure) {
     failure = Json{{"stage", own->stage}, {"reason", own->reason}, {"details", own->details}};
   }
-  return Json{
-      {"source", std::move(source)},
-      {"state", name_of(snapshot.state)},
-      {"reason", unless_empty(snapshot.reason)},
-      {"replacements", replacements_json(snapshot.replacements.value_or(Replacements()))},
-      {"plan", std::move(plan)},
-      {"failure", std::move(failure)},
-      {"diagnostics", diagnostics_json(snapshot.diagnostics.value_or(std::vector<Finding>()))}};
+  return Json{{"source", std::move(source)},
+              {"state", name_of(snapshot.state)},
+              {"reason", unless_empty(snapshot.reason)},
+              {"replacements", replacements_json(snapshot.replacements.value_or(Replacements()))},
+              {"plan", std::move(plan)},
+              {"failure", std::move(failure)},
+              {"diagnostics",
+               json_list(snapshot.diagnostics.value_or(std::vector<Finding>()), finding_json)}};
 }
 
 Json report_json(const std::vector<Snapshot>& snapshots) {

@@ -66,13 +66,13 @@ void load_records(Invocation& invocation) {
   if (invocation.options.plan == nullptr) return;
   const auto missing = records_missing_from(*invocation.options.plan, *invocation.options.records);
   if (!missing.empty()) {
-    throw UsageError(concat("the plan lacks the recorded ", join(missing, ", "),
-                            "; make it again with `epweave plan --records`"));
+    throw Error(codes::kRecordsUnplanned,
+                concat("the plan lacks the recorded ", join(missing, ", ")), invocation.plan_path);
   }
 }
 
-int run_job(Invocation invocation, const std::vector<std::string>& paths,
-            const SharedFlags& flags) {
+int run_invocation(Invocation invocation, const std::vector<std::string>& paths,
+                   const SharedFlags& flags) {
   if (!invocation.report_path.empty()) check_output_name(invocation.report_path);
   load_plan(invocation);
   load_records(invocation);
@@ -143,7 +143,7 @@ Command source_command(Command command, std::shared_ptr<const Invocation> invoca
           {"-q,--quiet", &flags->quiet, "Leave out the list of changed files and the summary"},
       });
   command.run = [invocation = std::move(invocation), flags](const std::vector<std::string>& paths) {
-    return run_job(*invocation, paths, *flags);
+    return run_invocation(*invocation, paths, *flags);
   };
   return command;
 }

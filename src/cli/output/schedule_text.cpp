@@ -5,7 +5,8 @@
 #include "schedule/image.h"
 #include "text/strings.h"
 
-// Names in a config are plain words, so none needs escaping.
+// A config has up to 16 million tasks, too many for a tree of JSON values, so its JSON is written
+// directly. Its names are plain words, and none needs escaping.
 namespace epweave {
 namespace {
 
