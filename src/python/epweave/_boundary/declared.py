@@ -125,7 +125,8 @@ def _moves(label: str, source: str, target: str, layout: Layout) -> list[Move]:
         (axis, old), (_, new) = before.split("="), after.split("=")
         mesh = _axis(label, axis, layout)
         if old != new and mesh.size() > 1:
-            moves.append(Move(axis, mesh, placement_named(old), placement_named(new)))
+            placements = placement_named(old), placement_named(new)
+            moves.append(Move(axis, mesh, *placements, layout.channel))
     return moves
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .._compat.torch import timeout_of
+from .._dispatch.backward import first_order
 from .._errors import refusal
+from .._ranks.channel import Channel
 
 
 def placement_named(text: str) -> Placement:
@@ -26,17 +30,18 @@ class Move(NamedTuple):
     mesh: DeviceMesh  # Of that axis alone.
     source: Placement
     target: Placement
+    channel: Channel  # The expert group.
 
     def __call__(self, label: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         self._check(label, tensors)
-        moved: Sequence[Tensor] = _Move.apply(self, *tensors) if tensors else ()
+        moved: Sequence[Tensor] = _Move.apply(self, label, *tensors) if tensors else ()
         return moved
 
     def _check(self, label: str, tensors: Sequence[Tensor]) -> None:
         """DTensor takes every rank's shard to have this one's shape, and would not notice."""
         ours = [(tuple(t.shape), t.dtype, t.requires_grad) for t in tensors]
         everyone: list[Any] = [None] * self.mesh.size()
-        dist.all_gather_object(everyone, ours, group=self.mesh.get_group())
+        dist.all_gather_object(everyone, ours, group=_on_cpu(self.mesh.get_group(), self.channel))
         if any(theirs != ours for theirs in everyone):
             raise refusal(
                 label,
@@ -55,6 +60,20 @@ class Move(NamedTuple):
                     )
 
 
+@functools.cache
+def _on_cpu(group: dist.ProcessGroup, channel: Channel) -> dist.ProcessGroup:
+    """For objects, which NCCL would send from whichever device happens to be current."""
+    ranks = dist.get_process_group_ranks(group)
+    if ranks == channel.ranks:
+        return channel.control
+    if "gloo" in dist.get_backend(group):
+        return group
+    made: dist.ProcessGroup = dist.new_group(
+        ranks, timeout_of(channel.control), "gloo", use_local_synchronization=True
+    )
+    return made
+
+
 def _moved(local: Tensor, mesh: DeviceMesh, source: Placement, target: Placement) -> Tensor:
     source, target = (
         Shard(each.dim % local.dim()) if isinstance(each, Shard) else each
@@ -69,21 +88,22 @@ class _Move(torch.autograd.Function):
     gradients of a replicated value are partial sums, and backward is the exact transpose."""
 
     @staticmethod
-    def forward(ctx: Any, move: Move, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.move = move
+    def forward(ctx: Any, move: Move, label: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.move, ctx.label = move, label
         results = tuple(_moved(tensor, move.mesh, move.source, move.target) for tensor in tensors)
-        pairs = zip(results, ctx.needs_input_grad[1:], strict=True)
+        pairs = zip(results, ctx.needs_input_grad[2:], strict=True)
         ctx.mark_non_differentiable(*(result for result, needed in pairs if not needed))
         return results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        _, mesh, source, target = ctx.move
+        _, mesh, source, target, channel = ctx.move
         held = Partial() if isinstance(target, Replicate) else target
         wanted = source if isinstance(source, Shard) else Replicate()
         share = 1 / mesh.size() if isinstance(source, Replicate) else 1
-        return None, *(
-            _moved(gradient, mesh, held, wanted) * share if needed else None
-            for gradient, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True)
-        )
+        with torch.no_grad():
+            moved = [
+                _moved(gradient, mesh, held, wanted) * share if needed else None
+                for gradient, needed in zip(gradients, ctx.needs_input_grad[2:], strict=True)
+            ]
+        return None, None, *first_order(channel, ctx.label, moved, gradients)
