@@ -1,4 +1,4 @@
-rule_files = files('vocabulary.toml')
+rule_files = files('holders.toml', 'vocabulary.toml')
 subdir('regions')
 subdir('graphs')
 subdir('plan')

@@ -10,6 +10,11 @@ rule_files += files(
   'named-list.toml',
   'counted-list.toml',
   'container-class.toml',
+  'numbered-members.toml',
   'indexed-weights.toml',
   'embedded-experts.toml',
+  'layered-weights.toml',
+  'named-members.toml',
+  'gated-list.toml',
+  'gated-weights.toml',
 )

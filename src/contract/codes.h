@@ -58,24 +58,27 @@ inline constexpr Code kLimit{"EP106", "past a size limit",
 inline constexpr Code kBadNotebook{"EP107", "invalid notebook",
                                    "open it in Jupyter and save it again, in format 4"};
 
-inline constexpr Code kExpertsRead{
-    "EP201", "experts used other than by calling them",
-    "a rank holds only its own experts, so read what you need in __init__ and only call them here"};
+inline constexpr Code kExpertsRead{"EP201", "experts used other than by calling them",
+                                   "a rank holds only its own experts, so do this inside an "
+                                   "expert's `forward`, or keep what every "
+                                   "rank needs on the block"};
 inline constexpr Code kFeedback{
     "EP202", "one expert's output feeds a later one",
-    "take the experts' inputs from values that the loop does not change, and collect the outputs "
-    "in a separate tensor"};
+    "to batch the loop, take the experts' inputs from values that it does not change, and collect "
+    "the outputs in a separate tensor"};
 inline constexpr Code kLoopExit{
     "EP203", "the loop's exit cannot be decided before the exchange",
-    "decide which experts run before calling any, and return only after the loop"};
+    "to batch the loop, decide which experts run before calling any, and return only after it"};
 inline constexpr Code kLoopShape{
     "EP204", "the loop cannot be split at the expert call",
-    "call one expert in each iteration, in a plain statement under nothing but `if` and `for`"};
-inline constexpr Code kCallShape{"EP205", "an expert is not called on exactly one tensor",
-                                 "pass one tensor, and apply anything else outside the expert"};
-inline constexpr Code kUnevenExchanges{"EP206", "ranks could disagree on the number of exchanges",
-                                       "call the experts once for the whole batch, or loop a "
-                                       "number of times that is fixed in __init__"};
+    "to batch the calls, make one in each iteration of a loop in the method itself, as `y = "
+    "expert(x)` under nothing but `if` and `for`"};
+inline constexpr Code kCallShape{"EP205", "the experts' arguments cannot be sent ahead",
+                                 "pass a list in place of a generator, and no `keep` keyword"};
+inline constexpr Code kUnevenExchanges{
+    "EP206", "ranks could disagree on the number of exchanges",
+    "to batch the calls, make them once for the whole batch, or loop a number of times that is "
+    "fixed in __init__"};
 inline constexpr Code kOwnParallelism{
     "EP207", "the block does its own expert parallelism",
     "keep one of the two: remove that communication, or add `# epweave: skip` to the class"};
@@ -87,9 +90,9 @@ inline constexpr Code kMethodShape{"EP209", "the method cannot be copied into a 
                                    "move the expert calls into a plain method of their own"};
 inline constexpr Code kNameTaken{"EP210", "the class already uses one of epweave's names",
                                  "rename that member"};
-inline constexpr Code kLoopState{
-    "EP211", "a value cannot be carried across the exchange",
-    "give each iteration its own values, assigned on every path to the expert call"};
+inline constexpr Code kLoopState{"EP211", "a value cannot be carried across the exchange",
+                                 "to batch the loop, give each iteration its own values, assigned "
+                                 "on every path to the expert call"};
 
 inline constexpr Code kEdited{
     "EP301", "generated code was edited",

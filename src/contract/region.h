@@ -11,7 +11,15 @@
 namespace epweave {
 
 // The names are stored in rewritten source, rules and plans.
-enum class RegionKind : std::uint8_t { kRouted, kSorted, kDense, kLoop, kRegion, kGeneric };
+enum class RegionKind : std::uint8_t {
+  kRouted,
+  kSorted,
+  kDense,
+  kLoop,
+  kInline,
+  kRegion,
+  kGeneric
+};
 
 std::string_view name_of(RegionKind kind);
 std::optional<RegionKind> region_kind_named(std::string_view name);
@@ -22,6 +30,7 @@ struct RegionSummary {
   std::string experts;  // The attribute; empty when the block is itself the container.
   std::string rule;
   Location location;
+  bool stepwise = false;
 };
 
 // A block as it stands in the file that was read, before any edit.

@@ -148,8 +148,14 @@ Change FilePass::change_for(const Definition& definition, const Request* request
   if (block.methods.empty()) return editor.revert(block);
   for (const MethodContract& method : block.methods) {
     for (const Region& region : method.regions) {
-      summary.regions.push_back(
-          {method.name, region.kind, region.experts, region.rule, lines_.locate(region.offset)});
+      summary.regions.push_back({method.name, region.kind, region.experts, region.rule,
+                                 lines_.locate(region.offset), region.stepwise});
+    }
+    if (const auto& obstacle = method.obstacle) {
+      report(options_.strict ? Severity::kError : Severity::kWarning, obstacle->code,
+             obstacle->offset, summary.class_name,
+             concat(obstacle->cause, "; so `", method.name,
+                    "` runs stepwise, with an exchange for each use of an expert"));
     }
   }
   Change change = editor.apply(block);

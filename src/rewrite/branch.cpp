@@ -45,24 +45,100 @@ class Names {
   std::set<std::string> taken_;
 };
 
-// The generated spelling of one member call.
-struct CallText {
-  std::string calls;   // The variable that collects the calls.
-  std::string packed;  // What is kept, or empty.
+// The generated spelling of what one arm keeps.
+struct KeptText {
+  std::string packed;  // Empty if it keeps nothing.
   std::string target;  // What it is unpacked into.
 };
 
-class BranchPrinter : public StatementPrinter {
+struct LoopText {
+  const SplitLoop* site = nullptr;
+  std::string calls;           // The variable that collects the calls.
+  std::vector<KeptText> kept;  // By arm.
+};
+
+const Node& statement_at(const Node& root, Span span) {
+  return *find_node(root, [&](const Node& node) {
+    return node.span == span && &node != &root && node.parent->is("block");
+  });
+}
+
+// What the method does with ranks of its own must stay dormant.
+class GuardedPrinter : public StatementPrinter {
  public:
-  BranchPrinter(const SourceIndex& index, const FunctionInfo& method,
-                const MethodContract& contract, const Layout& layout)
+  GuardedPrinter(const SourceIndex& index, const FunctionInfo& method,
+                 const MethodContract& contract, const Layout& layout)
       : StatementPrinter(index, layout.unit, layout.newline),
         method_(method),
         contract_(contract),
-        layout_(layout),
+        layout_(layout) {}
+
+ protected:
+  void print(const Node& statement, const std::string& indent) override {
+    guard(statement, indent);
+    copy(statement, indent);
+  }
+
+  void guard(const Node& statement, const std::string& indent) {
+    if (std::ranges::find(contract_.own_exchanges, statement.span) == contract_.own_exchanges.end())
+      return;
+    call_line(indent, "raise RuntimeError",
+              {concat("f\"{type(", method_.receiver,
+                      ").__name__}: turn off its own EP to use epweave's\"")},
+              {});
+  }
+
+  void call_line(const std::string& indent, const std::string& head,
+                 const std::vector<std::string>& arguments, const std::string& comment) {
+    line(indent, layout_.call(indent, head, arguments) + comment);
+  }
+
+  void substitute_text(Span span, std::string text) {
+    substitute(span, [text = std::move(text)](const std::string&) { return text; });
+  }
+
+  [[nodiscard]] const FunctionInfo& method() const { return method_; }
+  [[nodiscard]] const MethodContract& contract() const { return contract_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+ private:
+  const FunctionInfo& method_;
+  const MethodContract& contract_;
+  const Layout& layout_;
+};
+
+// The function that an expert's owner runs.
+class CodePrinter : public GuardedPrinter {
+ public:
+  using GuardedPrinter::GuardedPrinter;
+
+  void run(const std::string& name, const ExpertCode& code, bool takes_receiver,
+           const std::string& indent) {
+    std::vector<std::string> parameters;
+    if (takes_receiver) parameters.emplace_back(method().receiver);
+    for (const ExpertCode::Input& input : code.inputs) {
+      parameters.push_back(input.name);
+      for (const Span use : input.uses) substitute_text(use, input.name);
+    }
+    call_line(indent, "def " + name, parameters, ":");
+    const std::string inner = indent + unit();
+    for (const Span span : code.statements) print(statement_at(method().body(), span), inner);
+    const std::string result = code.variable.empty() ? render(code.result, inner) : code.variable;
+    const bool breaks = result.find_first_of("\r\n") != std::string::npos;
+    line(inner, breaks ? concat("return (", result, ')') : "return " + result);
+    line({}, {});
+  }
+};
+
+class BranchPrinter : public GuardedPrinter {
+ public:
+  BranchPrinter(const SourceIndex& index, const FunctionInfo& method,
+                const MethodContract& contract, const Layout& layout)
+      : GuardedPrinter(index, method, contract, layout),
         names_(*method.node),
         output_name_(names_.fresh("expert_output")),
         unused_name_(names_.fresh("_")) {
+    if (contract.in_rounds) rounds_ = names_.fresh("calls");
     for (const std::string& set : contract.joined_sets) {
       const bool only = contract.joined_sets.size() == 1 || set.empty();
       calls_[set] =
@@ -73,31 +149,49 @@ class BranchPrinter : public StatementPrinter {
     }
   }
 
-  void run(const std::string& indent) {
-    for (const std::string& set : contract_.joined_sets) {
+  std::string run(std::string indent) {
+    std::string functions;
+    for (const Function& function : functions_) {
+      CodePrinter printer(index(), method(), contract(), layout());
+      printer.run(function.name, *function.code, function.is_inline, indent);
+      functions += printer.output();
+    }
+    if (contract().in_rounds) {
+      line(indent, concat("with ", boundary(), ".rounds() as ", rounds_, ':'));
+      indent += unit();
+    }
+    for (const std::string& set : contract().joined_sets) {
       line(indent, concat(calls_[set], " = ", boundary(), ".begin(", experts(set), ')'));
     }
-    for (const Node* statement : method_.body().children) {
-      if (statement != method_.docstring) print(*statement, indent);
+    for (const Node* statement : method().body().children) {
+      if (statement != method().docstring) print(*statement, indent);
     }
-    if (!always_exits(method_.body())) line(indent, concat("return ", finished("None")));
+    if (!always_exits(method().body())) line(indent, concat("return ", finished("None")));
+    return functions.empty() ? output() : concat(layout().newline, functions, output());
   }
 
  private:
+  struct Function {
+    std::string name;
+    const ExpertCode* code = nullptr;
+    bool is_inline = false;
+  };
+
   [[nodiscard]] std::string boundary() const {
-    return concat(method_.receiver, '.', format::kBoundary);
+    return concat(method().receiver, '.', format::kBoundary);
   }
   [[nodiscard]] std::string experts(const std::string& set) const {
-    return concat(method_.receiver, set.empty() ? "" : ".", set);
+    return concat(method().receiver, set.empty() ? "" : ".", set);
   }
   [[nodiscard]] std::string finished(std::string value) const {
-    for (const std::string& set : contract_.joined_sets) {
+    if (contract().in_rounds) return concat(rounds_, ".finish(", value, ')');
+    for (const std::string& set : contract().joined_sets) {
       value = concat(calls_.at(set), ".finish(", value, ')');
     }
     return value;
   }
-  void substitute_text(Span span, std::string text) {
-    substitute(span, [text = std::move(text)](const std::string&) { return text; });
+  [[nodiscard]] const std::string& calls_of(const Region& region) const {
+    return contract().in_rounds ? rounds_ : calls_.at(region.experts);
   }
 
   void prepare(const Region& region, const StackedCall& site) {
@@ -121,66 +215,170 @@ class BranchPrinter : public StatementPrinter {
   }
 
   void prepare(const Region& region, const SplitLoop& site) {
-    loops_.emplace_back(&site, spell(region, site.call));
+    LoopText& text = loops_.emplace_back(LoopText{&site, calls_of(region), {}});
+    std::map<std::string, std::string> renamed;
+    for (const Arm& arm : site.arms) {
+      if (arm.call) prepare_call(*arm.call);
+      text.kept.push_back(spell(text.calls, arm.keep, renamed));
+    }
   }
 
   void prepare(const Region& region, const SplitComprehension& site) {
-    substitute({site.element.begin, site.clauses.end},
-               [this, &site, text = spell(region, site.call)](const std::string& indent) {
-                 return concat(render(site.element, indent), " for ", output_name_, ", ",
-                               text.target, " in ", text.calls, ".map((",
-                               render(site.call.expert, indent), ", ",
-                               render(site.call.rows, indent), ", ",
-                               text.packed.empty() ? "None" : text.packed, ") ",
-                               render(site.clauses, indent), ')');
-               });
+    prepare_call(site.call);
+    std::map<std::string, std::string> renamed;
+    const std::string& calls = calls_of(region);
+    substitute(
+        {site.element.begin, site.clauses.end},
+        [this, &site, calls, text = spell(calls, site.keep, renamed)](const std::string& indent) {
+          std::vector<std::string> arguments = arguments_for(site.call, indent);
+          const std::string head = concat(render(site.element, indent), " for ", output_name_, ", ",
+                                          text.target, " in ", calls);
+          const std::string clauses = render(site.clauses, indent);
+          if (!contract().in_rounds) {
+            arguments.push_back(text.packed.empty() ? "None" : text.packed);
+            return concat(head, ".map(", tuple_text(arguments), ' ', clauses, ')');
+          }
+          add_keep(site.call, text.packed, arguments);
+          return concat(head, ".exchange(", calls, ".add(", join(arguments, ", "), ") ", clauses,
+                        ')');
+        });
+  }
+
+  void prepare(const Region& /*region*/, const ExpertCode& code) {
+    const std::string name = define(code, /*is_inline=*/true);
+    std::vector<std::string> arguments{name};
+    for (const ExpertCode::Input& input : code.inputs) arguments.push_back(input.name);
+    const std::string call = concat(boundary(), ".inline(", join(arguments, ", "), ')');
+    if (code.variable.empty()) {
+      substitute_text(code.result, call);
+    } else {
+      moved_.back().second = concat(code.variable, " = ", call);
+    }
+  }
+
+  void prepare(const Region& /*region*/, const Unsplit& site) {
+    if (!site.call) return;
+    if (site.call->code) define(*site.call->code, /*is_inline=*/false);
+    substitute(site.call->call, [this, &call = *site.call](const std::string& indent) {
+      return concat(rounds_, ".run(", join(arguments_for(call, indent), ", "), ')');
+    });
   }
 
   void prepare(const Region& /*region*/, const WholeMethod& /*site*/) {}
+  void prepare(const Region& /*region*/, const SameSite& /*site*/) {}
 
-  CallText spell(const Region& region, const MemberCall& call) {
-    CallText text{calls_.at(region.experts), {}, {}};
+  void prepare_call(const MemberCall& call) {
+    if (call.code) define(*call.code, /*is_inline=*/false);
     substitute_text(call.call, output_name_);
+  }
+
+  std::string define(const ExpertCode& code, bool is_inline) {
+    for (const Span statement : code.statements) moved_.emplace_back(statement, "");
+    const std::string name = names_.fresh(is_inline ? "run_experts" : "run_expert");
+    return functions_.emplace_back(Function{name, &code, is_inline}).name;
+  }
+
+  // The callee, and then its arguments.
+  [[nodiscard]] std::vector<std::string> arguments_for(const MemberCall& call,
+                                                       const std::string& indent) const {
+    std::vector<std::string> arguments;
+    if (call.code) {
+      arguments.push_back(std::ranges::find(functions_, &*call.code, &Function::code)->name);
+      for (const ExpertCode::Input& input : call.code->inputs)
+        arguments.push_back(reindented(input.uses.front(), indent));
+      return arguments;
+    }
+    const std::string callee = render(call.callee, indent);
+    arguments.push_back(
+        call.number ? concat(rounds_, ".numbered(", callee, ", ", render(*call.number, indent), ')')
+                    : callee);
+    for (const Span argument : call.arguments) arguments.push_back(render(argument, indent));
+    return arguments;
+  }
+
+  // With `**options`, a `keep` among them must be an error and not be taken for ours.
+  void add_keep(const MemberCall& call, const std::string& packed,
+                std::vector<std::string>& arguments) const {
+    const bool unpacks = std::ranges::any_of(
+        call.arguments, [&](Span span) { return span.of(index().source()).starts_with("**"); });
+    if (!packed.empty() || unpacks)
+      arguments.push_back("keep=" + (packed.empty() ? "None" : packed));
+  }
+
+  KeptText spell(const std::string& calls, const std::vector<KeptValue>& keep,
+                 std::map<std::string, std::string>& renamed) {
     std::vector<std::string> packed;
     std::vector<std::string> unpacked;
-    for (const KeptValue& value : call.keep) {
-      packed.push_back(value.snapshot ? concat(text.calls, ".snapshot(", value.name, ')')
-                                      : value.name);
-      unpacked.push_back(value.renamed.empty() ? value.name : names_.fresh("kept_" + value.name));
-      for (const Span use : value.renamed) substitute_text(use, unpacked.back());
+    for (const KeptValue& value : keep) {
+      packed.push_back(value.snapshot ? concat(calls, ".snapshot(", value.name, ')') : value.name);
+      const auto [name, is_new] = renamed.emplace(value.name, value.name);
+      if (is_new && !value.renamed.empty()) {
+        name->second = names_.fresh("kept_" + value.name);
+        for (const Span use : value.renamed) substitute_text(use, name->second);
+      }
+      unpacked.push_back(name->second);
     }
-    if (!packed.empty()) text.packed = value_or_tuple(packed);
-    text.target = packed.empty() ? unused_name_ : value_or_tuple(unpacked);
-    return text;
+    if (packed.empty()) return {{}, unused_name_};
+    return {value_or_tuple(packed), value_or_tuple(unpacked)};
   }
 
   void print(const Node& statement, const std::string& indent) override {
-    if (std::ranges::find(contract_.own_exchanges, statement.span) !=
-        contract_.own_exchanges.end()) {
-      call_line(indent, "raise RuntimeError",
-                {concat("f\"{type(", method_.receiver,
-                        ").__name__}: turn off its own EP to use epweave's\"")},
-                {});
-    }
-    for (const auto& [site, text] : loops_) {
-      const auto part = std::ranges::find(site->second_half, statement.span);
-      if (part == site->second_half.begin()) print_add(statement, *site, text, indent);
-      if (part != site->second_half.end()) return;
-      if (site->loop != statement.span) continue;
-      print_halves(statement, *site, text, indent);
+    const std::size_t before = output().size();
+    print_or_move(statement, indent);
+    // All of a block may have gone to the second half.
+    const auto& siblings = statement.parent->children;
+    if (&statement == siblings.back() && output().size() == before && at_block_start())
+      line(indent, "pass");
+  }
+
+  void print_or_move(const Node& statement, const std::string& indent) {
+    const auto moved = std::ranges::find(moved_, statement.span, &Moved::first);
+    if (moved != moved_.end()) {
+      if (!moved->second.empty()) line(indent, moved->second);
       return;
     }
-    if (statement.is("return_statement") && !calls_.empty() && is_own(statement)) {
+    guard(statement, indent);
+    if (statement.is("delete_statement") && in_split_loop(statement)) return;
+    for (const LoopText& loop : loops_) {
+      if (loop.site->loop == statement.span) return print_halves(statement, loop, indent);
+      if (loop.site->loop.contains(statement.span) && !in_second_half_)
+        return print_first_half(statement, loop, indent);
+    }
+    if (statement.is("return_statement") && (!calls_.empty() || contract().in_rounds) &&
+        is_own(statement)) {
       print_return(statement, indent);
     } else {
       copy(statement, indent);
     }
   }
 
+  [[nodiscard]] bool in_split_loop(const Node& statement) const {
+    return std::ranges::any_of(
+        loops_, [&](const LoopText& loop) { return loop.site->loop.contains(statement.span); });
+  }
+
+  void print_first_half(const Node& statement, const LoopText& loop, const std::string& indent) {
+    const auto& arms = loop.site->arms;
+    const auto print_cuts = [&](bool implied, const std::string& at) {
+      for (std::size_t i = 0; i < arms.size(); ++i) {
+        if (arms[i].start != statement.span || arms[i].is_implied != implied) continue;
+        if (implied) line(indent, "else:");
+        print_add(statement, loop, i, at);
+      }
+    };
+    print_cuts(false, indent);
+    if (std::ranges::none_of(arms, [&](const Arm& arm) {
+          return std::ranges::find(arm.second_half, statement.span) != arm.second_half.end();
+        })) {
+      copy(statement, indent);
+    }
+    print_cuts(true, indent + unit());
+  }
+
   [[nodiscard]] bool is_own(const Node& statement) const {
     const Node* scope = &statement;
     while (!opens_scope(*scope)) scope = scope->parent;
-    return scope == method_.node;
+    return scope == method().node;
   }
 
   void print_return(const Node& statement, const std::string& indent) {
@@ -196,82 +394,116 @@ class BranchPrinter : public StatementPrinter {
 
   // `name = expert(rows)` needs no statement in the second half: the loop can assign the name.
   [[nodiscard]] static const Node* direct_target(const Node& statement, const SplitLoop& site) {
+    const Arm& arm = site.arms.front();
+    if (site.arms.size() > 1) return nullptr;
     const Node& assignment = *statement.children.front();
-    const bool direct = site.second_half.size() > 1 && statement.shape == "$" &&
+    const bool direct = arm.second_half.size() > 1 && statement.shape == "$" &&
                         assignment.is("assignment") && assignment.shape == "$=$" &&
                         assignment.get("left").is("identifier") &&
-                        unparenthesized(assignment.get("right")).span == site.call.call;
+                        unparenthesized(assignment.get("right")).span == arm.call->call;
     return direct ? &assignment.get("left") : nullptr;
   }
 
-  void call_line(const std::string& indent, const std::string& head,
-                 const std::vector<std::string>& arguments, const std::string& comment) {
-    line(indent, layout_.call(indent, head, arguments) + comment);
-  }
-
-  void print_add(const Node& statement, const SplitLoop& site, const CallText& text,
+  void print_add(const Node& statement, const LoopText& loop, std::size_t number,
                  const std::string& indent) {
+    const Arm& arm = loop.site->arms[number];
+    std::string packed = loop.kept[number].packed;
+    if (loop.site->arms.size() > 1)
+      packed = concat('(', number, ", ", packed.empty() ? "None" : packed, ')');
+    if (!arm.call) return call_line(indent, loop.calls + ".skip", {"keep=" + packed}, {});
     comments_above(statement, indent);
-    const bool direct = direct_target(statement, site) != nullptr;
-    std::vector arguments{render(site.call.expert, indent), render(site.call.rows, indent)};
-    if (!text.packed.empty()) arguments.push_back("keep=" + text.packed);
-    call_line(indent, text.calls + ".add", arguments,
+    const bool direct = direct_target(statement, *loop.site) != nullptr;
+    std::vector<std::string> arguments = arguments_for(*arm.call, indent);
+    add_keep(*arm.call, packed, arguments);
+    call_line(indent, loop.calls + ".add", arguments,
               direct ? comment_after(statement.span.end) : "");
   }
 
-  void print_halves(const Node& loop, const SplitLoop& site, const CallText& text,
-                    const std::string& indent) {
-    comments_above(loop, indent);
+  void print_halves(const Node& statement, const LoopText& loop, const std::string& indent) {
+    const SplitLoop& site = *loop.site;
+    comments_above(statement, indent);
     if (!site.guarded_writes.empty()) {
       call_line(
-          indent, text.calls + ".guard",
+          indent, loop.calls + ".guard",
           {"reads=" + tuple_text(site.guarded_reads), "writes=" + tuple_text(site.guarded_writes)},
           {});
     }
-    copy_without_comments_above(loop, indent);
-
-    const Node& first = *find_node(loop, [&](const Node& node) {
-      return node.is("expression_statement") && node.span == site.second_half.front();
-    });
-    const Node* direct = direct_target(first, site);
-    line(indent, concat("for ", direct != nullptr ? direct->text : output_name_, ", ", text.target,
-                        " in ", text.calls, ".exchange():"));
-    if (direct == nullptr) copy_without_comments_above(first, indent + unit());
-    for (const Node* statement : first.parent->children) {
-      if (std::ranges::find(site.second_half, statement->span) != site.second_half.end() &&
-          statement != &first) {
-        copy(*statement, indent + unit());
+    copy_without_comments_above(statement, indent);
+    in_second_half_ = true;
+    const std::string source = concat(" in ", loop.calls, ".exchange():");
+    if (site.arms.size() == 1) {
+      const Node* direct = direct_target(statement_at(statement, site.arms.front().start), site);
+      line(indent, concat("for ", direct != nullptr ? direct->text : output_name_, ", ",
+                          loop.kept.front().target, source));
+      print_second_half(statement, site.arms.front(), direct != nullptr, indent + unit());
+    } else {
+      const std::string arm = names_.fresh("arm");
+      const std::string kept = names_.fresh("kept");
+      line(indent, concat("for ", output_name_, ", (", arm, ", ", kept, ')', source));
+      const std::string inner = concat(indent, unit(), unit());
+      for (std::size_t i = 0; i < site.arms.size(); ++i) {
+        const bool is_last = i + 1 == site.arms.size();
+        line(indent + unit(),
+             is_last ? "else:" : concat(i == 0 ? "if " : "elif ", arm, " == ", i, ':'));
+        if (!loop.kept[i].packed.empty()) line(inner, concat(loop.kept[i].target, " = ", kept));
+        print_second_half(statement, site.arms[i], false, inner);
       }
     }
+    in_second_half_ = false;
   }
 
-  const FunctionInfo& method_;
-  const MethodContract& contract_;
-  const Layout& layout_;
+  void print_second_half(const Node& loop, const Arm& arm, bool is_direct,
+                         const std::string& indent) {
+    for (const Span span : arm.second_half) {
+      const Node& statement = statement_at(loop, span);
+      if (arm.call && span == arm.start) {
+        if (!is_direct) copy_without_comments_above(statement, indent);
+      } else if (!statement.is("delete_statement")) {
+        copy(statement, indent);
+      }
+    }
+    if (at_block_start()) line(indent, "pass");
+  }
+
+  using Moved = std::pair<Span, std::string>;  // A statement, and what takes its place.
+
   Names names_;
   std::string output_name_;
   std::string unused_name_;
+  std::string rounds_;
   std::map<std::string, std::string> calls_;
-  std::vector<std::pair<const SplitLoop*, CallText>> loops_;
+  std::vector<LoopText> loops_;
+  std::vector<Function> functions_;
+  std::vector<Moved> moved_;
+  bool in_second_half_ = false;
 };
+
+// Whether the branch would only repeat the original within its rounds.
+bool is_unchanged(const MethodContract& contract) {
+  return contract.in_rounds && contract.own_exchanges.empty() &&
+         std::ranges::all_of(contract.regions, [](const Region& region) {
+           const auto* site = std::get_if<Unsplit>(&region.site);
+           return site != nullptr ? !site->call : std::holds_alternative<SameSite>(region.site);
+         });
+}
 
 }  // namespace
 
 std::string print_branch(const SourceIndex& index, const FunctionInfo& method,
                          const MethodContract& contract, const Layout& layout,
                          std::string_view original) {
-  if (!contract.regions.empty() &&
-      std::holds_alternative<WholeMethod>(contract.regions.front().site)) {
+  const bool is_declared = !contract.regions.empty() &&
+                           std::holds_alternative<WholeMethod>(contract.regions.front().site);
+  if (is_declared || is_unchanged(contract)) {
     const std::string indent = layout.body_indent + layout.unit;
     std::vector<std::string> arguments = forwarded_arguments(method, 1);
     arguments.insert(arguments.begin(), concat(method.receiver, '.', original));
-    const std::string head =
-        concat("return ", method.receiver, '.', format::kBoundary, ".declared");
+    const std::string head = concat("return ", method.receiver, '.', format::kBoundary,
+                                    is_declared ? ".declared" : ".stepwise");
     return concat(indent, layout.call(indent, head, arguments), layout.newline);
   }
   BranchPrinter printer(index, method, contract, layout);
-  printer.run(layout.body_indent + layout.unit);
-  return printer.output();
+  return printer.run(layout.body_indent + layout.unit);
 }
 
 }  // namespace epweave

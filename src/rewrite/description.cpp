@@ -62,8 +62,7 @@ std::vector<Row> read_table(std::string_view text, std::size_t width) {
 }  // namespace
 
 std::vector<std::string> description_lines(const BlockContract& block, std::string_view prefix) {
-  std::vector<std::string> lines{
-      concat(prefix, format::kVersionAttribute, " = ", format::kVersion)};
+  std::vector<std::string> lines{concat(prefix, format::kVersionAttribute, " = ", block.format)};
   std::vector<Row> rows;
   for (const MethodContract& method : block.methods) {
     for (const Region& region : method.regions) {
@@ -84,7 +83,7 @@ StandingFacts read_description(std::string_view regions_table, std::string_view 
   StandingFacts facts;
   for (const Row& row : read_table(regions_table, 3)) {
     if (const auto kind = region_kind_named(row[1]))
-      facts.regions.push_back({row[0], *kind, row[2], {}, {}});
+      facts.regions.push_back({row[0], *kind, row[2], {}, {}, false});
   }
   for (const Row& row : read_table(declared_table, 2 + kPlacementKeys.size())) {
     facts.declared.push_back({row[0], {row[1], {row[2], row[3], row[4], row[5]}}});

@@ -41,6 +41,7 @@ class StatementPrinter {
   void copy_without_comments_above(const Node& statement, const std::string& indent);
 
   [[nodiscard]] const SourceIndex& index() const { return index_; }
+  [[nodiscard]] bool at_block_start() const { return at_block_start_; }
   [[nodiscard]] const std::string& unit() const { return unit_; }
 
  private:

@@ -205,8 +205,8 @@ def test_a_header_fills_in_an_unknown_part(write, plan, tmp_path):
 
 def test_a_refused_block_is_an_error(write, refusal, tmp_path):
     source = write("self.moe = Block(4)")
-    (tmp_path / "model.py").write_text(source.replace("out[chosen == i] +=", "x[chosen == i] ="))
-    assert "error EP512: `moe` is a Block, which is refused (EP202)" in refusal(
+    (tmp_path / "model.py").write_text(source.replace("return out", "yield out"))
+    assert "error EP512: `moe` is a Block, which is refused (EP209)" in refusal(
         "plan", ".", "--ep", 2
     )
 

@@ -11,6 +11,7 @@ import pytest
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 BLOCKS = sorted(FIXTURES.glob("blocks/*.py"))
 FORMAT_1 = sorted(FIXTURES.glob("formats/source-v1/blocks/*.py"))
+FORMAT_2 = sorted(FIXTURES.glob("formats/source-v2/*.py"))
 
 
 @pytest.mark.parametrize("fixture", BLOCKS, ids=lambda path: path.stem)
@@ -32,3 +33,25 @@ def test_what_the_first_release_wrote_stays_current_and_reverts(project, fixture
     project.ok("rewrite", "--strict", "--check")
     project.ok("revert")
     assert project.read() == (FIXTURES / "blocks" / fixture.name).read_text()
+
+
+@pytest.mark.parametrize("fixture", FORMAT_2, ids=lambda path: path.stem)
+def test_format_2_stays_current_and_reverts(project, fixture):
+    project.write(fixture.read_bytes())
+    project.ok("rewrite", "--check")
+    project.ok("revert")
+    assert "_ep_" not in project.read()
+    project.ok("rewrite")
+    assert set(project.states()) == {"current"}
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "def reset(self):\n        for expert in self.experts:\n            expert.reset_parameters()",
+        "def first(self, x):\n        return self.experts[0][0](x).to(self.experts[0].dtype)",
+    ],
+)
+def test_a_method_that_no_forward_pass_reaches_needs_no_newer_format(project, blocks, method):
+    rewritten = project.rewrite(f"{blocks['guarded_loop.py']}\n    {method}\n")
+    assert (rewritten.count("_ep_format = 1"), rewritten.count("if self.ep_enable")) == (1, 1)

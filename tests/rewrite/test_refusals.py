@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 
-def test_each_unsafe_block_is_refused_where_it_goes_wrong(project, repository):
-    source = (repository / "fixtures/refused/unsafe_blocks.py").read_text()
+def check_findings(project, source):
+    """They are on the lines, and have the codes, that the source's comments give."""
     project.write(source)
     expected = [
         (number, match[1])
@@ -18,13 +18,29 @@ def test_each_unsafe_block_is_refused_where_it_goes_wrong(project, repository):
     findings = project.explain()["findings"]
     assert [(finding["line"], finding["code"]) for finding in findings] == expected
     assert all(finding["class"] and finding["cause"] and finding["remedy"] for finding in findings)
+    project.fails(expected[0][1], "rewrite", "--strict")
+    return findings
+
+
+def test_each_unsafe_block_is_refused_where_it_goes_wrong(project, repository):
+    source = (repository / "fixtures/refused/unsafe_blocks.py").read_text()
+    check_findings(project, source)
     project.ok("rewrite")
     assert project.read() == source
-    project.fails("EP202", "rewrite", "--strict")
+
+
+def test_each_obstacle_to_batching_is_named_where_it_stands(project, repository):
+    source = (repository / "fixtures/stepwise/obstacles.py").read_text()
+    assert all("stepwise" in finding["cause"] for finding in check_findings(project, source))
+    assert b"warning EP202" in project.ok("rewrite").stderr
+    assert set(project.states()) == {"current"}
+    assert b"self.experts, stepwise," in project.ok("explain").stdout
+    project.ok("revert")
+    assert project.read() == source
 
 
 def test_a_refusal_does_not_stop_the_other_blocks(project, blocks):
-    unsafe = "class Unsafe:\n    def forward(self, x):\n        return self.experts[0](x)\n"
+    unsafe = "class Unsafe:\n    def forward(self, x):\n        yield self.experts(x, x, x)\n"
     project.write(blocks["guarded_loop.py"] + unsafe)
     project.ok("rewrite")
     assert project.states() == ["current", "refused"]

@@ -159,7 +159,7 @@ def test_a_toggle_switched_on_by_hand_is_kept(project):
     [
         ("def _forward_impl", "def _renamed", "EP302", "revert"),
         ("    def _forward_impl", "    @counted\n    def _forward_impl", "EP302", "rewrite"),
-        ("_ep_format = 1", "_ep_format = 2", "EP303", "revert"),
+        ("_ep_format = 1", "_ep_format = 3", "EP303", "revert"),
         (" v1 ", " v2 ", "EP303", "rewrite"),
         (
             "    @counted",

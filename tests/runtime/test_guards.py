@@ -93,7 +93,7 @@ def _own_ep_size(block):
 
 
 def _newer_format(block):
-    block.__class__ = type("Loop", (loops.Loop,), {"_ep_format": 2, "_ep_regions": ()})
+    block.__class__ = type("Loop", (loops.Loop,), {"_ep_format": 3, "_ep_regions": ()})
 
 
 def _hub_kernel(block):

@@ -91,9 +91,9 @@ def test_a_gradient_that_the_model_injects_is_no_mismatch(python_m, block):
 
 
 def test_a_refused_block_is_an_error_with_its_reason(python_m, block):
-    block.write_text(block.read_text().replace("expert(x[rows])", "expert(out[rows])"))
+    block.write_text(block.read_text().replace("return out", "yield out"))
     result = python_m("verify", "model:Block")
-    assert (result.returncode, "EP202" in result.stderr) == (2, True), result.stderr
+    assert (result.returncode, "EP209" in result.stderr) == (2, True), result.stderr
 
 
 def test_a_full_size_config_is_recorded_and_verified(python_m, tmp_path):

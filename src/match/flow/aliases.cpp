@@ -113,8 +113,12 @@ Objects Objects::carried() const {
 }
 
 Aliases::Aliases(const Flow& flow, const ClassContext& context, const Node* expert_call,
-                 const Node* iteration)
-    : flow_(flow), context_(context), expert_call_(expert_call), iteration_(iteration) {
+                 const Node* iteration, std::vector<const Node*> more_calls)
+    : flow_(flow),
+      context_(context),
+      expert_call_(expert_call),
+      iteration_(iteration),
+      more_calls_(std::move(more_calls)) {
   const Node& body = flow.function().body();
   if (expert_call == nullptr) {
     solve(*flow.function().node);
@@ -127,6 +131,10 @@ Aliases::Aliases(const Flow& flow, const ClassContext& context, const Node* expe
   if (!flow.aliases_) flow.aliases_ = std::make_shared<Aliases>(flow, context, nullptr, nullptr);
   outside_ = flow.aliases_.get();
   solve(*loop_);
+}
+
+bool Aliases::is_expert_call(const Node& call) const {
+  return &call == expert_call_ || std::ranges::find(more_calls_, &call) != more_calls_.end();
 }
 
 void Aliases::solve(const Node& root) {
@@ -267,7 +275,7 @@ Objects Aliases::of_operator(const Node& node) const {
 }
 
 Objects Aliases::of_call(const Node& call) const {
-  if (&call == expert_call_) return made(ObjectKind::kTensor, call);
+  if (is_expert_call(call)) return made(ObjectKind::kTensor, call);
   const Vocabulary& known = context_.vocabulary;
   const Callee callee = callee_of(call, flow_, context_);
   const auto values = argument_values(call);

@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "match/flow/context.h"
 
@@ -57,7 +58,10 @@ class Aliases {
   // `expert_call` decides which loops carry values, and `iteration` is the innermost one's body.
   // Both are null when no loop is being split.
   Aliases(const Flow& flow, const ClassContext& context, const Node* expert_call,
-          const Node* iteration);
+          const Node* iteration, std::vector<const Node*> more_calls = {});
+
+  // Such a call makes new memory, and changes nothing here.
+  [[nodiscard]] bool is_expert_call(const Node& call) const;
 
   [[nodiscard]] Objects of(const Node& expression) const;
   // With everything that can be reached inside containers.
@@ -84,6 +88,7 @@ class Aliases {
   const ClassContext& context_;
   const Node* expert_call_;
   const Node* iteration_;
+  std::vector<const Node*> more_calls_;
   // Only the outermost loop around the expert call is solved here. The rest is as in `outside_`.
   const Node* loop_ = nullptr;
   const Aliases* outside_ = nullptr;

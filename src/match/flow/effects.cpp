@@ -76,7 +76,7 @@ std::vector<Access> Effects::of(const Node& root, const std::vector<const Node*>
   }
   walk(root, [&](const Node& node) {
     if (excepted(node)) return false;
-    if (node.is("call") && &node != expert_call) call(node, out);
+    if (node.is("call") && &node != expert_call && !aliases_.is_expert_call(node)) call(node, out);
     if (node.is({"assignment", "for_statement"})) assign(node.get("left"), out);
     if (node.is("delete_statement")) assign(*node.children.front(), out);
     if (node.is("augmented_assignment")) {

@@ -98,7 +98,7 @@ bool ranks_reach_together(const Node& region, const Flow& flow, const ClassConte
   for (const Node* child = &region; child != &body; child = child->parent) {
     const Node& parent = *child->parent;
     if (opens_scope(parent)) {
-      throw Refusal(codes::kMethodShape, region.span.begin,
+      throw Refusal(codes::kLoopShape, region.span.begin,
                     "the experts are called inside a nested function");
     }
     const bool repeats =

@@ -5,30 +5,31 @@
 #include <set>
 
 #include "contract/error.h"
-#include "match/proof/agreement.h"
-#include "match/proof/fission.h"
+#include "match/proof/method_regions.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
 
-struct ExpertCall {
-  const Candidate* candidate = nullptr;
-  const Node* node = nullptr;
-};
-
 struct MethodFacts {
   const FunctionInfo* function = nullptr;
   bool inherited = false;
   std::optional<Flow> flow;
-  std::vector<ExpertCall> calls;  // In source order.
-  std::vector<ExpertCall> non_call_uses;
+  std::vector<CandidateUse> uses;
+  std::set<const Candidate*> need_stand_ins;
   std::vector<const Node*> method_mentions;
+
+  // One that calls only their methods, as `reset_parameters` does, is no part of a forward pass.
+  [[nodiscard]] bool calls() const { return std::ranges::any_of(uses, &CandidateUse::is_direct); }
+  [[nodiscard]] bool is_forward() const {
+    return is_one_of(function->name, {"forward", "__call__"});
+  }
 };
 
-void add_once(std::vector<std::string>& names, const std::string& name) {
-  if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+// Whether only format 2 can name the set.
+bool is_newly_held(const ExpertSet& set) {
+  return set.tensors || set.numbered || set.name.find_first_of(".*") != std::string::npos;
 }
 
 class BlockProver {
@@ -44,27 +45,32 @@ class BlockProver {
 
   BlockContract run() {
     for (const MethodFacts& method : methods_) {
-      const bool entry = !method.inherited && !method.calls.empty();
-      if (entry || is_one_of(method.function->name, {"forward", "__call__"})) reach(method);
+      if ((!method.inherited && method.calls()) || method.is_forward()) reach(method);
     }
-    for (const MethodFacts* method : reachable_) {
-      if (!method->inherited) {
-        for (const ExpertCall& call : method->calls) called_.insert(call.candidate);
-      }
-    }
-    check_non_call_uses();
+    check_refused_layouts();
+    drop_idle_candidates();
     BlockContract block;
-    if (called_.empty()) return block;
+    if (used_.empty()) return block;
+    check_reads_of_modules();
+    stacks_inline_ = computes_with_whole_stacks();
     for (const MethodFacts& method : methods_) {
       if (method.inherited || !reachable_.contains(&method)) continue;
-      MethodContract contract = prove(method);
-      if (contract.regions.empty() && contract.joined_sets.empty() &&
+      MethodContract contract = regions_of(uses_of(method), context_, stacks_inline_);
+      if (!is_entry(method)) {  // It runs within its callers' rounds.
+        contract.regions.clear();
+        contract.obstacle.reset();
+        contract.in_rounds = false;
+      }
+      if (contract.regions.empty() && contract.joined_sets.empty() && !contract.in_rounds &&
           contract.own_exchanges.empty()) {
         continue;
       }
       check_copyable(method, block);
       block.methods.push_back(std::move(contract));
     }
+    if (std::ranges::all_of(block.methods, [](auto& method) { return method.regions.empty(); }))
+      return {};
+    settle_format(block);
     return block;
   }
 
@@ -79,11 +85,12 @@ class BlockProver {
     for (const Candidate& candidate : candidates_) {
       if (!candidate.kind) continue;
       const ExpertUses uses = find_expert_uses(candidate.set, flow, context_);
-      for (const Node* call : uses.calls) method.calls.push_back({&candidate, call});
-      if (uses.non_call_use != nullptr)
-        method.non_call_uses.push_back({&candidate, uses.non_call_use});
+      for (const ExpertUse& use : uses.all) method.uses.push_back({use, &candidate});
+      if (uses.needs_stand_ins) method.need_stand_ins.insert(&candidate);
     }
-    std::ranges::sort(method.calls, {}, [](const ExpertCall& call) { return call.node->span.end; });
+    std::ranges::stable_sort(method.uses, {}, [](const CandidateUse& use) {
+      return (use.call != nullptr ? use.call : use.value)->span.end;
+    });
     walk(function.body(), [&](const Node& node) {
       if (context_.methods.contains(own_attribute(node, function.receiver))) {
         method.method_mentions.push_back(&node);
@@ -115,124 +122,147 @@ class BlockProver {
     for (const MethodFacts* callee : callees(method)) reachable_.insert(callee);
   }
 
-  void check_non_call_uses() const {
+  void check_refused_layouts() const {
     for (const MethodFacts& method : methods_) {
-      if (!reachable_.contains(&method)) continue;
+      if (!reachable_.contains(&method) || method.inherited) continue;
       for (const Candidate& candidate : candidates_) {
         const auto is_mention = [&](const Node& node) {
           return own_attribute(node, method.function->receiver) == candidate.set.name &&
                  node.is("attribute");
         };
-        const Node* mention = candidate.kind || method.inherited
-                                  ? nullptr
-                                  : find_node(method.function->body(), is_mention);
+        const Node* mention =
+            candidate.kind ? nullptr : find_node(method.function->body(), is_mention);
         if (mention != nullptr) {
           throw Refusal(codes::kUnsupportedLayout, mention->span.begin,
                         concat(quoted(*mention), ' ', candidate.refusal));
         }
       }
-      for (const auto& [candidate, node] : method.non_call_uses) {
-        if (called_.contains(candidate) || (candidate->constructed && !method.inherited)) {
-          throw Refusal(codes::kExpertsRead, node->span.begin,
-                        concat(quoted(*node), " uses experts that may live on another rank"));
-        }
+    }
+  }
+
+  // An attribute that is only named like experts, and never called, is left alone.
+  void drop_idle_candidates() {
+    for (const MethodFacts* method : reachable_) {
+      for (const CandidateUse& use : method->uses) {
+        const bool is_walk = use.call == nullptr && use.candidate->set.stack &&
+                             use.value->is("attribute") &&
+                             use.value->get("attribute").text != use.candidate->set.name;
+        // Any object has methods, so those show no module.
+        const bool is_called = use.call != nullptr && (call_of(*use.value) == use.call ||
+                                                       called_name(*use.call) == "forward" ||
+                                                       checkpoint_of(*use.value) == use.call);
+        if (!method->inherited && !is_walk && (is_called || use.candidate->constructed))
+          used_.insert(use.candidate);
+      }
+    }
+    for (MethodFacts& method : methods_) {
+      std::erase_if(method.uses, [&](const CandidateUse& use) {
+        return !used_.contains(use.candidate) && !(method.inherited && use.call != nullptr);
+      });
+      std::erase_if(method.need_stand_ins, [&](auto* one) { return !used_.contains(one); });
+    }
+  }
+
+  // Nothing can stand in for a module that has all the experts. Its slices are guarded, though, so
+  // a path that is taken in place of the call fails loudly.
+  void check_reads_of_modules() const {
+    for (const MethodFacts& method : methods_) {
+      for (const CandidateUse& use : method.uses) {
+        const Candidate& candidate = *use.candidate;
+        const bool is_module = candidate.set.stacked || (candidate.one_module && !use.is_member);
+        if (!reachable_.contains(&method) || use.call != nullptr || !is_module) continue;
+        const Node& statement = statement_of(*use.value);
+        const bool replaces_call =
+            is_alternative_to_calls(use, method.uses) &&
+            (always_exits(*statement.parent) || has_call_beside(statement, method));
+        if (replaces_call) continue;
+        throw Refusal(codes::kExpertsRead, use.shown().span.begin,
+                      concat(quoted(use.shown()), " uses experts that may live on another rank"));
       }
     }
   }
 
-  [[nodiscard]] MethodContract prove(const MethodFacts& method) const {
-    MethodContract contract;
-    contract.name = method.function->name;
-    contract.offset = method.function->node->span.begin;
-    std::vector<const Node*> all_calls;
-    // Each exchange, by where it ends: its set, and whether some rank could miss it.
-    std::map<std::size_t, std::vector<std::pair<std::string, bool>>> exchanges;
-    all_calls.reserve(method.calls.size());
-    for (const ExpertCall& call : method.calls) all_calls.push_back(call.node);
+  // Whether another arm of the statement's `if` calls experts.
+  static bool has_call_beside(const Node& statement, const MethodFacts& method) {
+    const Node* fork = statement.parent->parent;
+    if (fork->is({"elif_clause", "else_clause"})) fork = fork->parent;
+    return fork->is("if_statement") && std::ranges::any_of(method.uses, [&](const auto& use) {
+             return use.call != nullptr && fork->contains(*use.call);
+           });
+  }
+
+  [[nodiscard]] bool computes_with_whole_stacks() const {
+    const auto takes_whole = [](const MethodFacts* method) {
+      return std::ranges::any_of(method->uses, [](const CandidateUse& use) {
+        return use.candidate->set.stack && !use.is_member;
+      });
+    };
+    return std::ranges::any_of(reachable_, takes_whole) &&
+           std::ranges::all_of(reachable_, [&](const MethodFacts* method) {
+             return inline_code(method->uses, *method->flow, context_).has_value();
+           });
+  }
+
+  [[nodiscard]] bool exchanges(const MethodFacts& method, const CandidateUse& use) const {
+    return use.call != nullptr || (use.candidate->set.stack && stacks_inline_) ||
+           (use.candidate->set.tensors && use.is_member && computes_in_loop(method));
+  }
+
+  static bool computes_in_loop(const MethodFacts& method) {
+    return std::ranges::any_of(method.uses, [](const CandidateUse& use) {
+      return use.is_member && enclosing_loop(*use.value) != nullptr;
+    });
+  }
+
+  // A method that only reads experts gets no wrapper if its callers have one: called from outside,
+  // as on one rank alone, it must not wait for the others.
+  [[nodiscard]] bool is_entry(const MethodFacts& method) const {
+    const auto makes_exchange = [&](const MethodFacts* callee) {
+      return std::ranges::any_of(callee->uses, [&](auto& use) { return exchanges(*callee, use); });
+    };
+    const auto is_inherited_caller = [&](const MethodFacts* caller) {
+      return caller->inherited && std::ranges::any_of(caller->method_mentions, [&](auto* mention) {
+               return mentioned(*mention) == &method;
+             });
+    };
+    return method.is_forward() || std::ranges::any_of(callees(method), makes_exchange) ||
+           std::ranges::any_of(reachable_, is_inherited_caller);
+  }
+
+  [[nodiscard]] MethodUses uses_of(const MethodFacts& method) const {
+    MethodUses uses{&*method.flow, &method.uses, {}, needs_stand_ins(method)};
     for (const Node* mention : method.method_mentions) {
       const MethodFacts* helper = mentioned(*mention);
       if (helper == nullptr) continue;
       for (const MethodFacts* callee : callees(*helper)) {
-        for (const ExpertCall& call : callee->calls) {
-          all_calls.push_back(mention);
-          // A method that is only passed on, as to checkpoint(), is called once from there.
-          const bool together = ranks_reach_together(*mention, *method.flow, context_);
-          exchanges[mention->parent->span.end].emplace_back(call.candidate->set.name, !together);
+        const bool has_wrapper = is_entry(*callee);
+        uses.needs_stand_ins |= !has_wrapper && needs_stand_ins(*callee);
+        for (const CandidateUse& use : callee->uses) {
+          if (use.call != nullptr || !use.candidate->set.stacked)
+            uses.helpers.push_back({mention, &use, has_wrapper});
         }
       }
     }
-    for (const auto& [candidate, node] : method.calls) {
-      Region& region = contract.regions.emplace_back();
-      region.kind = *candidate->kind;
-      region.experts = candidate->set.name;
-      region.rule = candidate->rule;
-      region.offset = node->span.begin;
-      const Node* whole = node;
-      if (candidate->set.stacked) {
-        if (!node->get("arguments").is("argument_list")) {
-          throw Refusal(codes::kCallShape, region.offset, "the experts are given a generator");
-        }
-        region.site = StackedCall{node->get("function").span, node->get("arguments").span};
-      } else {
-        const Fission fission = split_at(*node, all_calls, *method.flow, context_);
-        whole = fission.whole;
-        std::visit([&](const auto& site) { region.site = site; }, fission.site);
-      }
-      // A loop needs joining even when all ranks reach it: some may make no call in it.
-      const bool together = ranks_reach_together(*whole, *method.flow, context_);
-      exchanges[whole->span.end].emplace_back(region.experts, !together || whole != node);
-    }
-    for (const auto& [end, sets] : exchanges) {
-      for (const auto& [set, needs_joining] : sets) {
-        if (needs_joining) add_once(contract.joined_sets, set);
-      }
-    }
-    contract.own_exchanges = own_exchanges(method);
-    return contract;
+    return uses;
   }
 
-  [[nodiscard]] std::vector<Span> own_exchanges(const MethodFacts& method) const {
-    const Node& body = method.function->body();
-    std::vector<Span> dormant;
-    for (const Node* call : find_in_scope(body, {"call"})) {
-      const Node& callee = call->get("function");
-      const auto words = words_in(context_.index.source(), callee.span);
-      const auto named_in = [&](const NameList& names) {
-        return std::ranges::any_of(
-            words, [&](Span word) { return names.has(word.of(context_.index.source())); });
-      };
-      if (!named_in(context_.vocabulary.exchanges) &&
-          !(named_in(context_.vocabulary.collectives) && takes_expert_data(*call, method))) {
-        continue;
-      }
-      const Node& statement = statement_of(*call);
-      if (!is_conditional_within(statement, body)) {
-        throw Refusal(codes::kOwnParallelism, call->span.begin,
-                      concat(quoted(callee), " already moves tokens between ranks"));
-      }
-      dormant.push_back(statement.parent->children.front()->span);
-    }
-    return dormant;
+  [[nodiscard]] bool needs_stand_ins(const MethodFacts& method) const {
+    return std::ranges::any_of(method.need_stand_ins, [&](const Candidate* candidate) {
+      return !(candidate->set.stack && stacks_inline_);
+    });
   }
 
-  // Summing load statistics over ranks is fine; summing what the experts return is not.
-  [[nodiscard]] static bool takes_expert_data(const Node& collective, const MethodFacts& method) {
-    for (const Node* argument : method.flow->uses(collective.get("arguments"))) {
-      if (method.flow->is_receiver(*argument) || !method.flow->is_local(argument->text)) continue;
-      const auto same = [&](const Node& node) {
-        return node.is("identifier") && node.text == argument->text;
-      };
-      for (const ExpertCall& call : method.calls) {
-        const Node& statement = statement_of(*call.node);
-        for (const Node* later : statement.parent->children) {
-          const bool with_call = later == &statement || (!call.candidate->set.stacked &&
-                                                         later->span.begin > statement.span.begin);
-          if (with_call && !later->contains(collective) && find_node(*later, same) != nullptr)
-            return true;
-        }
-      }
+  // Rounds and format 1's single exchanges cannot meet, so a class has the one or the other.
+  void settle_format(BlockContract& block) const {
+    const bool is_new =
+        std::ranges::any_of(block.methods, &MethodContract::in_rounds) ||
+        std::ranges::any_of(used_, [](auto* one) { return is_newly_held(one->set); });
+    if (!is_new) return;
+    block.format = 2;
+    for (MethodContract& method : block.methods) {
+      method.in_rounds |= !method.joined_sets.empty();
+      method.joined_sets.clear();
     }
-    return false;
   }
 
   static void check_copyable(const MethodFacts& method, const BlockContract& earlier) {
@@ -271,7 +301,8 @@ class BlockProver {
   const ClassContext& context_;
   std::deque<MethodFacts> methods_;
   std::set<const MethodFacts*> reachable_;
-  std::set<const Candidate*> called_;
+  std::set<const Candidate*> used_;
+  bool stacks_inline_ = false;
 };
 
 }  // namespace

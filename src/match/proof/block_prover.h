@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "contract/block.h"
-#include "match/proof/matcher.h"
+#include "match/proof/expert_calls.h"
 
 namespace epweave {
 

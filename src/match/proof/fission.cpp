@@ -5,6 +5,7 @@
 
 #include "contract/error.h"
 #include "match/proof/agreement.h"
+#include "match/proof/arms.h"
 #include "match/proof/halves.h"
 #include "match/proof/kept_values.h"
 #include "syntax/nodes.h"
@@ -17,13 +18,6 @@ namespace {
   throw Refusal(code, node.span.begin, cause);
 }
 
-const Node* enclosing_loop(const Node& node) {
-  for (const Node* child = &node; !opens_scope(*child->parent); child = child->parent) {
-    if (is_loop(*child->parent) && child->field == "body") return child->parent;
-  }
-  return nullptr;
-}
-
 // Jumps under `statement` that leave it.
 bool jumps_out(const Node& statement, std::string_view type) {
   return std::ranges::any_of(find_in_scope(statement, {type}), [&](const Node* jump) {
@@ -32,77 +26,136 @@ bool jumps_out(const Node& statement, std::string_view type) {
   });
 }
 
+// What deletes only variables. The split loop holds their values until the exchange anyway.
+bool deletes_names(const Node& node) {
+  return node.is("delete_statement") && find_node(node, [](const Node& part) {
+                                          return part.is({"subscript", "attribute"});
+                                        }) == nullptr;
+}
+
 class LoopSplitter {
  public:
-  LoopSplitter(const Node& call, const std::vector<const Node*>& all_calls, const Flow& flow,
+  LoopSplitter(const Node& whole, const MethodCalls& calls,
+               const std::vector<const Node*>& obstacles, const Flow& flow,
                const ClassContext& context)
-      : call_(call), all_calls_(all_calls), flow_(flow), context_(context) {}
+      : whole_(whole), flow_(flow), context_(context) {
+    for (const ExpertCall& call : calls.calls) {
+      if (whole.contains(*call.node)) calls_.push_back(&call);
+    }
+    for (const Node* other : obstacles) {
+      if (whole.contains(*other)) refuse_second_call(*other);
+    }
+    for (const ExpertCall* call : calls_) {
+      owners_calls_.push_back(call->node);
+      owners_calls_.insert(owners_calls_.end(), call->inner_calls.begin(), call->inner_calls.end());
+    }
+    for (const CandidateUse* read : calls.reads) {
+      const Node& user = *read->value->parent;
+      if (call_of(user) != nullptr && context.vocabulary.walkers.has(called_name(*call_of(user))))
+        owners_calls_.push_back(call_of(user));
+    }
+    check_contents();
+  }
 
-  [[nodiscard]] SplitLoop split_loop(const Node& loop) const {
-    const Node& statement = statement_of(call_);
-    check_contents(loop);
-    check_path(statement, loop);
-    const auto& siblings = statement.parent->children;
-    Halves halves{&loop, &call_, {std::ranges::find(siblings, &statement), siblings.end()}};
-    const Aliases aliases(flow_, context_, &call_, &enclosing_loop(call_)->get("body"));
+  [[nodiscard]] Fission split_loop() const {
+    for (const ExpertCall* call : calls_) check_path(*call->node, whole_);
+    std::optional<Refusal> reason;
+    if (calls_.size() == 1) {
+      const Node& statement = statement_of(*calls_.front()->node);
+      const auto& siblings = statement.parent->children;
+      const std::vector<const Node*> rest(std::ranges::find(siblings, &statement), siblings.end());
+      try {
+        return split({&whole_, {{calls_.front(), &statement, false, rest}}, rest, false});
+      } catch (const Refusal& refusal) {
+        reason = refusal;
+      }
+    }
+    std::optional<Halves> halves = cut_every_path(whole_, calls_);
+    if (!reason && !halves) refuse_second_call(*calls_.back()->node);
+    if (reason && (!halves || halves->cuts.size() == 1)) throw Refusal(*reason);
+    return split(std::move(*halves));
+  }
+
+  [[nodiscard]] Fission split_comprehension() const {
+    if (calls_.size() > 1) refuse_second_call(*calls_.back()->node);
+    const ExpertCall& call = *calls_.front();
+    const Node& element = whole_.get("body");
+    if (!element.contains(*call.node) || is_conditional_within(*call.node, element)) {
+      refuse_at(codes::kLoopShape, *call.node,
+                "the expert call is in a filter or condition of the comprehension");
+    }
+    const Halves halves{&whole_, {{&call, &element, false, {&element}}}, {&element}, false};
+    const Aliases aliases(flow_, context_, call.node, nullptr, owners_calls_);
+    const MemoryCheck memory(halves, flow_, context_, aliases);
+    if (!memory.hazards().empty() || !memory.guarded_writes().empty()) {
+      refuse_at(codes::kLoopState, whole_,
+                "the comprehension changes a value that its other iterations may read");
+    }
+    const Span clauses{whole_.children[1]->span.begin, whole_.children.back()->span.end};
+    return {&whole_, calls_,
+            SplitComprehension{call.spelling, kept_values(halves, halves.cuts.front(), flow_, {}),
+                               element.span, clauses},
+            !call.is_plain(context_.index)};
+  }
+
+ private:
+  [[noreturn]] static void refuse_second_call(const Node& call) {
+    refuse_at(codes::kLoopShape, call, "one pass of the loop can use experts more than once");
+  }
+
+  [[nodiscard]] Fission split(Halves halves) const {
+    const Node& first_call = *calls_.front()->node;
+    const Aliases aliases(flow_, context_, &first_call, &enclosing_loop(first_call)->get("body"),
+                          owners_calls_);
     while (const Node* needed = needed_by_first_half(halves, aliases)) {
       std::erase(halves.second, needed);
     }
-    check_moved_statements(halves);
+    for (const Cut& cut : halves.cuts) check_moved_statements(halves, cut);
 
     const MemoryCheck memory(halves, flow_, context_, aliases);
-    SplitLoop site{member_call(halves, memory),
-                   loop.span,
-                   {},
-                   memory.guarded_reads(),
-                   memory.guarded_writes()};
-    for (const Node* part : halves.second) site.second_half.push_back(part->span);
+    SplitLoop site{whole_.span, {}, memory.guarded_reads(), memory.guarded_writes()};
+    check_hazards(halves, flow_, memory.hazards());
+    for (const Cut& cut : halves.cuts) {
+      Arm arm{{},
+              cut.start->span,
+              cut.is_implied,
+              {},
+              kept_values(halves, cut, flow_, memory.hazards())};
+      if (cut.call != nullptr) arm.call = cut.call->spelling;
+      for (const Node* part : halves.second_of(cut)) arm.second_half.push_back(part->span);
+      if (!arm.second_half.empty()) site.arms.push_back(std::move(arm));
+    }
     const auto shared = std::ranges::find_first_of(site.guarded_reads, site.guarded_writes);
     if (shared != site.guarded_reads.end()) {
-      refuse_at(codes::kLoopState, loop,
+      refuse_at(codes::kLoopState, whole_,
                 concat('`', *shared,
                        "` is changed in the loop and may share memory with another "
                        "value that the loop changes"));
     }
-    return site;
+    const bool needs_rounds = halves.every_path || !calls_.front()->is_plain(context_.index) ||
+                              find_node(whole_, deletes_names) != nullptr;
+    return {&whole_, calls_, std::move(site), needs_rounds};
   }
 
-  [[nodiscard]] SplitComprehension split_comprehension(const Node& whole) const {
-    const Node& element = whole.get("body");
-    check_contents(whole);
-    if (!element.contains(call_) || is_conditional_within(call_, element)) {
-      refuse_at(codes::kLoopShape, call_,
-                "the expert call is in a filter or condition of the comprehension");
-    }
-    const Halves halves{&whole, &call_, {&element}};
-    const Aliases aliases(flow_, context_, &call_, nullptr);
-    const MemoryCheck memory(halves, flow_, context_, aliases);
-    if (!memory.hazards().empty() || !memory.guarded_writes().empty()) {
-      refuse_at(codes::kLoopState, whole,
-                "the comprehension changes a value that its other iterations may read");
-    }
-    return {member_call(halves, memory),
-            element.span,
-            {whole.children[1]->span.begin, whole.children.back()->span.end}};
-  }
-
- private:
-  void check_contents(const Node& whole) const {
-    for (const Node* other : all_calls_) {
-      if (other != &call_ && whole.contains(*other)) {
-        refuse_at(codes::kLoopShape,
-                  *std::max(other, &call_,
-                            [](auto* a, auto* b) { return a->span.begin < b->span.begin; }),
-                  "the loop calls experts in more than one place");
+  void check_contents() const {
+    for (const ExpertCall* call : calls_) {
+      for (const Node* argument :
+           call->spelling.code ? std::vector<const Node*>() : arguments_of(*call->node)) {
+        if (argument->is("generator_expression") ||
+            (argument->is("keyword_argument") && argument->get("name").text == "keep")) {
+          refuse_at(codes::kCallShape, *argument, concat("an expert is given ", quoted(*argument)));
+        }
       }
     }
-    walk(whole, [&](const Node& node) {
+    walk(whole_, [&](const Node& node) {
       if (node.is("return_statement")) refuse_at(codes::kLoopExit, node, "the loop returns");
       // A generator that is kept would read its variables later than it seems to.
       const bool lazy = node.is("generator_expression") && call_taking(node) == nullptr;
       const bool rebinds =
-          node.is("delete_statement") ||
-          (node.is("named_expression") && &statement_of(node) == &statement_of(call_));
+          (node.is("delete_statement") && !deletes_names(node)) ||
+          (node.is("named_expression") && std::ranges::any_of(calls_, [&](const ExpertCall* call) {
+             return &statement_of(node) == &statement_of(*call->node);
+           }));
       if (opens_scope(node) || lazy || rebinds) {
         refuse_at(codes::kLoopShape, node, concat(quoted(node), " cannot be moved safely"));
       }
@@ -115,9 +168,13 @@ class LoopSplitter {
     }
   }
 
-  void check_path(const Node& statement, const Node& loop) const {
-    if (!statement.is("expression_statement") || is_conditional_within(call_, statement)) {
-      refuse_at(codes::kLoopShape, call_, "the expert is called inside a test or condition");
+  static void check_path(const Node& call, const Node& loop) {
+    const Node& statement = statement_of(call);
+    if (!statement.is("expression_statement") || is_conditional_within(call, statement)) {
+      refuse_at(codes::kLoopShape, call, "the expert is called inside a test or condition");
+    }
+    for (const Node* outer = &call; outer != &statement; outer = outer->parent) {
+      if (is_comprehension(*outer)) refuse_second_call(call);
     }
     for (const Node* outer = statement.parent; outer != loop.parent; outer = outer->parent) {
       if (is_loop(*outer) && outer->find("alternative") != nullptr) {
@@ -138,7 +195,10 @@ class LoopSplitter {
     const auto statement_with = [&](const Node& node, const Node& reader, std::string_view verb) {
       const Node* statement = *std::ranges::find_if(
           halves.second, [&](const Node* part) { return part->contains(node); });
-      if (statement != halves.second.front()) return statement;
+      const auto holds_call = [&](const Cut& cut) {
+        return cut.call != nullptr && cut.start == statement;
+      };
+      if (std::ranges::none_of(halves.cuts, holds_call)) return statement;
       const bool decides_exit =
           halves.is_late(reader) && jumps_out(statement_of(reader), "break_statement");
       if (decides_exit) {
@@ -168,68 +228,63 @@ class LoopSplitter {
   }
 
   // Late statements now run ahead of the second half, so neither may decide whether the other runs.
-  void check_moved_statements(const Halves& halves) const {
-    const Node& last = *halves.second.back();
-    for (const Node* sibling : last.parent->children) {
-      if (halves.is_late(*sibling) && sibling->span.begin < last.span.begin &&
-          (jumps_out(*sibling, "break_statement") || jumps_out(*sibling, "continue_statement"))) {
-        refuse_at(codes::kLoopExit, *sibling,
+  static void check_moved_statements(const Halves& halves, const Cut& cut) {
+    const std::vector<const Node*> second = halves.second_of(cut);
+    for (const Node* part : cut.rest) {
+      if (!second.empty() && halves.is_late(*part) &&
+          part->span.begin < second.back()->span.begin &&
+          (jumps_out(*part, "break_statement") || jumps_out(*part, "continue_statement"))) {
+        refuse_at(codes::kLoopExit, *part,
                   "the loop can move on before it uses the expert's output");
       }
     }
-    for (const Node* part : halves.second) {
+    for (const Node* part : second) {
       if (!jumps_out(*part, "continue_statement")) continue;
       const auto skipped = [&](const Node& node) {
         return node.span.begin >= part->span.end && halves.is_late(node);
       };
-      if (find_node(*enclosing_loop(call_), skipped) != nullptr) {
+      if (find_node(*enclosing_loop(*part), skipped) != nullptr) {
         refuse_at(codes::kLoopExit, *part,
                   "a `continue` after the expert call skips code that later iterations depend on");
       }
     }
   }
 
-  [[nodiscard]] MemberCall member_call(const Halves& halves, const MemoryCheck& memory) const {
-    return {call_.span, call_.get("function").span, arguments_of(call_).front()->span,
-            kept_values(halves, flow_, memory.hazards())};
-  }
-
-  const Node& call_;
-  const std::vector<const Node*>& all_calls_;
+  const Node& whole_;
   const Flow& flow_;
   const ClassContext& context_;
+  std::vector<const ExpertCall*> calls_;
+  std::vector<const Node*> owners_calls_;  // They make new tensors, and change nothing here.
 };
 
 }  // namespace
 
-Fission split_at(const Node& call, const std::vector<const Node*>& all_calls, const Flow& flow,
+Fission split_at(const ExpertCall& call, const MethodCalls& calls,
+                 const std::vector<const Node*>& obstacles, const Flow& flow,
                  const ClassContext& context) {
-  const auto arguments = arguments_of(call);
-  if (arguments.size() != 1 || context.index.is_starred(*arguments.front()) ||
-      arguments.front()->is({"keyword_argument", "dictionary_splat", "generator_expression"})) {
-    refuse_at(codes::kCallShape, call, concat(quoted(call), " passes more than the rows"));
+  const Node& node = *call.node;
+  for (const Node* outer = &node; outer != &flow.function().body(); outer = outer->parent) {
+    if (opens_scope(*outer))
+      refuse_at(codes::kLoopShape, node, "the experts are called inside a nested function");
   }
-  const LoopSplitter splitter(call, all_calls, flow, context);
-  for (const Node* outer = &call; !outer->is("block"); outer = outer->parent) {
-    if (opens_scope(*outer)) {
-      refuse_at(codes::kMethodShape, call, "the experts are called inside a nested function");
-    }
-    if (is_comprehension(*outer)) return {outer, splitter.split_comprehension(*outer)};
+  for (const Node* outer = &node; !outer->is("block"); outer = outer->parent) {
+    if (is_comprehension(*outer))
+      return LoopSplitter(*outer, calls, obstacles, flow, context).split_comprehension();
   }
   std::vector<const Node*> loops;
-  for (const Node* loop = enclosing_loop(call); loop != nullptr; loop = enclosing_loop(*loop)) {
+  for (const Node* loop = enclosing_loop(node); loop != nullptr; loop = enclosing_loop(*loop)) {
     if (!flow.function().body().contains(*loop)) break;
     loops.insert(loops.begin(), loop);
   }
   if (loops.empty()) {
-    refuse_at(codes::kLoopShape, call, concat(quoted(call), " is in no loop over the experts"));
+    refuse_at(codes::kLoopShape, node, concat(quoted(node), " is in no loop over the experts"));
   }
   // The outermost loop needs the fewest exchanges. An inner one will do if ranks agree on the rest.
   std::optional<Refusal> reason;
   for (const Node* loop : loops) {
     try {
       static_cast<void>(ranks_reach_together(*loop, flow, context));
-      return {loop, splitter.split_loop(*loop)};
+      return LoopSplitter(*loop, calls, obstacles, flow, context).split_loop();
     } catch (const Refusal& refusal) {
       if (!reason) reason = refusal;
     }

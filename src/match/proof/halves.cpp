@@ -37,8 +37,32 @@ void append(std::vector<Access>& to, std::vector<Access> more) {
 
 }  // namespace
 
+std::vector<const Node*> Halves::second_of(const Cut& cut) const {
+  std::vector<const Node*> left;
+  std::ranges::set_intersection(cut.rest, second, std::back_inserter(left),
+                                [](auto* a, auto* b) { return a->span.begin < b->span.begin; });
+  return left;
+}
+
+bool Halves::is_result(const Node& node) const {
+  return std::ranges::any_of(
+      cuts, [&](const Cut& cut) { return cut.call != nullptr && cut.call->node == &node; });
+}
+
+bool Halves::is_late(const Node& node) const {
+  if (!is_statement_loop() || !in_first(node)) return false;
+  return std::ranges::any_of(cuts, [&](const Cut& cut) {
+    if (cut.call != nullptr && node.span.begin < cut.start->span.end) return false;
+    return !every_path ||
+           std::ranges::any_of(cut.rest, [&](const Node* part) { return part->contains(node); });
+  });
+}
+
 bool Halves::in_second(const Node& node) const {
-  if (&node != call && call->contains(node)) return false;
+  for (const Cut& cut : cuts) {
+    if (cut.call != nullptr && &node != cut.call->node && cut.call->node->contains(node))
+      return false;
+  }
   const auto next = std::ranges::lower_bound(second, node.span.end, {},
                                              [](const Node* part) { return part->span.end; });
   return next != second.end() && (*next)->contains(node);
@@ -48,21 +72,29 @@ MemoryCheck::MemoryCheck(const Halves& halves, const Flow& flow, const ClassCont
                          const Aliases& aliases)
     : halves_(halves), flow_(flow), context_(context), aliases_(aliases) {
   const Effects effects(flow, context, aliases);
-  first_ = effects.of(*halves.whole, halves.second, halves.call);
-  append(first_, effects.of(*halves.call, {}, halves.call));
+  std::vector<const Node*> results;
+  first_ = effects.of(*halves.whole, halves.second, nullptr);
+  for (const Cut& cut : halves.cuts) {
+    if (cut.call == nullptr) continue;
+    results.push_back(cut.call->node);
+    append(first_, effects.of(*cut.call->node, {}, nullptr));
+  }
   for (Access& access : first_) {
     // Code moved ahead of the second half meets even its own iteration's values out of order.
     if (halves.is_late(*access.node)) access.objects = access.objects.carried();
   }
-  for (const Node* part : halves.second) append(second_, effects.of(*part, {halves.call}, nullptr));
-  // The rows are only read at the exchange.
-  const Node* rows = arguments_of(*halves.call).front();
-  second_.push_back({Access::Kind::kRead, rows, aliases.of(*rows)});
-  // The experts now run between the halves, so neither may change how they run.
-  for (auto* half : {&first_, &second_})
-    half->push_back({Access::Kind::kRead, &halves.call->get("function"), library_settings()});
-  // Nor may the first leave them a note, such as which expert is about to run.
-  second_.push_back({Access::Kind::kRead, &halves.call->get("function"), hidden_state()});
+  for (const Node* part : halves.second) append(second_, effects.of(*part, results, nullptr));
+  for (const Cut& cut : halves.cuts) {
+    if (cut.call == nullptr) continue;
+    // The rows are only read at the exchange.
+    for (const Node* rows : cut.call->operands)
+      second_.push_back({Access::Kind::kRead, rows, aliases.of(*rows)});
+    // The experts now run between the halves, so neither may change how they run.
+    for (auto* half : {&first_, &second_})
+      half->push_back({Access::Kind::kRead, &cut.call->member(), library_settings()});
+    // Nor may the first leave them a note, such as which expert is about to run.
+    second_.push_back({Access::Kind::kRead, &cut.call->member(), hidden_state()});
+  }
 
   if (halves.is_statement_loop()) {
     if (const auto [reader, variable] = lazy_read_in(*halves.whole, flow, context);
@@ -252,8 +284,11 @@ const MemoryCheck::Roots& MemoryCheck::roots_of(const Node& expression, const Ob
 
 bool MemoryCheck::is_known_before_loop(const Node& use, const Node& value) const {
   if (&value != &use) {
-    const bool holds_experts =
-        aliases_.of(value).shares_source(aliases_.of(halves_.call->get("function")));
+    const bool holds_experts = std::ranges::any_of(halves_.cuts, [&](const Cut& cut) {
+      return cut.call != nullptr && std::ranges::any_of(cut.call->uses, [&](const auto* member) {
+               return aliases_.of(value).shares_source(aliases_.of(*member->value));
+             });
+    });
     return !holds_experts && !context_.methods.contains(value.get("attribute").text);
   }
   if (!flow_.is_local(use.text)) return call_of(use) == nullptr;

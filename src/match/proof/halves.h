@@ -6,24 +6,34 @@
 #include <vector>
 
 #include "match/flow/effects.h"
+#include "match/proof/expert_calls.h"
 
 namespace epweave {
 
-// A loop or comprehension cut at its expert call. All first halves will run before any second.
+// Where one path through an iteration passes from the first half to the second.
+struct Cut {
+  const ExpertCall* call = nullptr;  // Null on a path that calls no expert.
+  const Node* start = nullptr;       // The statement that holds the call, or the path's first.
+  bool is_implied = false;           // The path is the missing `else` of `start`.
+  std::vector<const Node*> rest;     // The statements from there on.
+};
+
+// A loop or comprehension cut at its expert calls. All first halves will run before any second.
 struct Halves {
   const Node* whole = nullptr;
-  const Node* call = nullptr;
-  std::vector<const Node*> second;  // In source order; the first one holds the call.
+  std::vector<Cut> cuts;
+  std::vector<const Node*> second;  // What is left of the cuts' statements, in source order.
+  bool every_path = false;          // Else there is one cut, which takes the rest of its block.
 
+  [[nodiscard]] std::vector<const Node*> second_of(const Cut& cut) const;
+  [[nodiscard]] bool is_result(const Node& node) const;
   // The call's operands belong to the first half, and its result to the second.
   [[nodiscard]] bool in_second(const Node& node) const;
   [[nodiscard]] bool in_first(const Node& node) const {
     return whole->contains(node) && !in_second(node);
   }
   // First-half code that used to run after the call.
-  [[nodiscard]] bool is_late(const Node& node) const {
-    return is_statement_loop() && node.span.begin >= second.front()->span.end && in_first(node);
-  }
+  [[nodiscard]] bool is_late(const Node& node) const;
   [[nodiscard]] bool is_statement_loop() const { return whole->type.ends_with("_statement"); }
 };
 

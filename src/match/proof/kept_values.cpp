@@ -17,23 +17,33 @@ class Carrier {
  public:
   Carrier(const Halves& halves, const Flow& flow) : halves_(halves), flow_(flow) {}
 
-  [[nodiscard]] std::vector<KeptValue> run(const std::vector<Hazard>& hazards) const {
+  [[nodiscard]] std::vector<KeptValue> kept_at(const Cut& cut,
+                                               const std::vector<Hazard>& hazards) const {
     std::vector<KeptValue> kept;
-    for (const Node* use : flow_.uses(*halves_.whole)) {
-      if (!halves_.in_second(*use) || !comes_from_first_half(*use)) continue;
-      check_not_rebound_since_call(*use);
-      if (std::ranges::find(kept, use->text, &KeptValue::name) == kept.end()) {
-        kept.push_back(keep(*use));
+    for (const Node* part : halves_.second_of(cut)) {
+      for (const Node* use : flow_.uses(*part)) {
+        if (!is_carried(*use)) continue;
+        check_not_rebound_since_call(*use);
+        if (std::ranges::find(kept, use->text, &KeptValue::name) == kept.end()) {
+          kept.push_back(keep(*use, cut));
+        }
       }
     }
     for (const Hazard& hazard : hazards) {
       const auto value = std::ranges::find(kept, hazard.other->text, &KeptValue::name);
+      if (value != kept.end()) value->snapshot = true;
+    }
+    return kept;
+  }
+
+  void check(const std::vector<Hazard>& hazards) const {
+    for (const Hazard& hazard : hazards) {
       if (hazard.write->is("call")) {
         cannot_carry(*hazard.write,
                      concat("may change, for a later expert, what ", quoted(*hazard.other),
                             " still needs for an earlier one"));
       }
-      if (!hazard.counter || value == kept.end()) {
+      if (!hazard.counter || !is_carried(*hazard.other)) {
         cannot_carry(*hazard.write,
                      concat("is changed in place for a later expert while ", quoted(*hazard.other),
                             " is still needed for an earlier one"));
@@ -41,7 +51,6 @@ class Carrier {
       if (halves_.is_late(*hazard.write) && hazard.write->span.begin < hazard.other->span.begin) {
         cannot_carry(*hazard.other, "changes between the expert call and this use");
       }
-      value->snapshot = true;
     }
     for (const Binding& binding : flow_.bindings()) {
       const Node& name = *binding.target;
@@ -51,12 +60,16 @@ class Carrier {
                      "is assigned both before and after the expert call, and outlives the loop");
       }
     }
-    return kept;
   }
 
  private:
+  [[nodiscard]] bool is_carried(const Node& use) const {
+    return halves_.in_second(use) && !halves_.is_result(use) && comes_from_first_half(use);
+  }
+
   // A comprehension inside the loop has variables of its own.
   [[nodiscard]] bool is_own(const Binding& binding) const {
+    if (binding.kind == Binding::Kind::kDelete) return false;
     return !binding.owner->is("for_in_clause") || binding.owner->parent == halves_.whole;
   }
 
@@ -96,8 +109,9 @@ class Carrier {
     });
   }
 
-  [[nodiscard]] KeptValue keep(const Node& use) const {
-    const Reaching at_call = flow_.reaching(use.text, *halves_.call);
+  [[nodiscard]] KeptValue keep(const Node& use, const Cut& cut) const {
+    const Reaching at_call =
+        flow_.reaching(use.text, cut.call != nullptr ? *cut.call->node : *cut.start);
     if (at_call.maybe_unbound)
       cannot_carry(use, "is not assigned on every path to the expert call");
     for (const Reach reach : at_call.bindings) {
@@ -109,7 +123,7 @@ class Carrier {
     value.name = use.text;
     if (!outlives_loop(use.text)) return value;
     for (const Node* other : flow_.uses(*halves_.whole)) {
-      if (other->text == use.text && halves_.in_second(*other) && comes_from_first_half(*other)) {
+      if (other->text == use.text && is_carried(*other)) {
         value.renamed.push_back(other->span);
       }
     }
@@ -122,9 +136,13 @@ class Carrier {
 
 }  // namespace
 
-std::vector<KeptValue> kept_values(const Halves& halves, const Flow& flow,
+void check_hazards(const Halves& halves, const Flow& flow, const std::vector<Hazard>& hazards) {
+  Carrier(halves, flow).check(hazards);
+}
+
+std::vector<KeptValue> kept_values(const Halves& halves, const Cut& cut, const Flow& flow,
                                    const std::vector<Hazard>& hazards) {
-  return Carrier(halves, flow).run(hazards);
+  return Carrier(halves, flow).kept_at(cut, hazards);
 }
 
 }  // namespace epweave

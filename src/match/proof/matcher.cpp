@@ -5,6 +5,7 @@
 
 #include "contract/error.h"
 #include "match/proof/block_prover.h"
+#include "match/proof/gating.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
 
@@ -42,6 +43,27 @@ std::string inherited_text(const SourceIndex& index, const Definition& base) {
   return text;
 }
 
+// `n` for `nn.Parameter(torch.empty(n, ...))`.
+std::string_view first_size(const Node& constructor) {
+  const Node* size = &constructor;
+  while (size->is("call") || is_sequence(*size)) {
+    const Node& parts = size->is("call") ? size->get("arguments") : *size;
+    if (parts.children.empty()) return {};
+    size = parts.children.front();
+    while (size->is("binary_operator") && size->get("left").is("call")) size = &size->get("left");
+  }
+  return size->text;
+}
+
+bool is_called_with_number(const Node& mention, const FunctionInfo& method) {
+  const Node* call = call_of(mention);
+  if (call == nullptr) return false;
+  const Node* outer = call;
+  while (!opens_scope(*outer) && !is_loop(*outer) && !is_comprehension(*outer))
+    outer = outer->parent;
+  return !opens_scope(*outer) && number_given_to(*call, Flow(method)) != nullptr;
+}
+
 }  // namespace
 
 bool Matcher::may_match(const Definition& definition) const {
@@ -55,9 +77,30 @@ bool Matcher::may_match(const Definition& definition) const {
 BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
   const ClassInfo& info = original_(definition);
   ClassContext context = context_of(definition);
-  const std::vector<Candidate> candidates = candidates_of(info, context, hints);
+  const Subject subject{info, context};
+  std::erase_if(settled_, [&](const auto& entry) { return entry.first == &definition; });
+  std::vector<Candidate> candidates;
+  add_finds(subject, hints, /*fallback=*/false, candidates);
+  add_standing(subject, hints, candidates);
   context.is_container = std::ranges::any_of(
       candidates, [](const Candidate& candidate) { return candidate.set.name.empty(); });
+  const auto is_stack = [](const Candidate& candidate) { return candidate.set.stack; };
+  // Whatever is in format 1 stays as the first release wrote it.
+  try {
+    BlockContract block = prove_block(info, candidates, context);
+    if (!block.methods.empty() && block.format == 1) return block;
+  } catch (const Refusal& refusal) {
+    if (refusal.code() != codes::kExpertsRead) throw;  // What is read may be the real experts.
+  }
+  add_finds(subject, hints, /*fallback=*/true, candidates);
+  // `self.experts.members` are the experts, and not their holder.
+  const std::vector<Candidate> all = candidates;
+  std::erase_if(candidates, [&](const Candidate& holder) {
+    return !holder.set.stacked && std::ranges::any_of(all, [&](const Candidate& inner) {
+      return inner.set.name.starts_with(holder.set.name + '.');
+    });
+  });
+  if (std::ranges::any_of(candidates, is_stack)) add_companions(subject, candidates);
   return prove_block(info, candidates, context);
 }
 
@@ -97,99 +140,230 @@ std::vector<const Definition*> Matcher::classes_named_in(std::string_view masked
   return found;
 }
 
-std::string Matcher::fact(std::string_view name, std::string_view attribute, const ClassInfo& info,
-                          const ClassContext& context) const {
+// For a dotted path, as the classes of this file that hold it assign it.
+std::string Matcher::constructor_of(std::string_view path, const Subject& subject) const {
+  std::string text;
+  const std::size_t dot = path.rfind('.');
+  const auto add = [&](const Node* value) {
+    text += concat(value->span.of(index_.masked()), '\n');
+  };
+  if (dot == std::string_view::npos) {
+    const auto assigned = subject.context.attributes.find(path);
+    if (assigned != subject.context.attributes.end()) std::ranges::for_each(assigned->second, add);
+    return text;
+  }
+  for (const Definition* holder : classes_named_in(constructor_of(path.substr(0, dot), subject))) {
+    for (const AttributeAssignment& assignment : original_(*holder).attributes) {
+      if (assignment.name == path.substr(dot + 1)) add(assignment.value);
+    }
+  }
+  return text;
+}
+
+// The names to which this file assigns an instance of the class, one a line.
+std::string Matcher::holders_of(const Definition& definition) const {
+  std::string names;
+  const std::string_view masked = index_.masked();
+  const std::string made = concat(" = ", definition.name, '(');
+  for (std::size_t at = masked.find(made); at != std::string_view::npos;
+       at = masked.find(made, at + 1)) {
+    std::size_t begin = at;
+    while (begin > 0 && is_word_byte(masked[begin - 1])) --begin;
+    names += concat(masked.substr(begin, at - begin), '\n');
+  }
+  return names;
+}
+
+std::string Matcher::fact(std::string_view name, std::string_view attribute,
+                          const Subject& subject) const {
+  const auto& [info, context] = subject;
   std::string text;
   const auto add = [&](Span span) { text += concat(span.of(index_.masked()), '\n'); };
-  if (name == "attribute") return std::string(attribute);
+  if (name == "attribute") return std::string(attribute.substr(attribute.rfind('.') + 1));
   if (name == "class") return std::string(info.definition->name);
+  if (name == "constructor") return constructor_of(attribute, subject);
+  if (name == "held_as") return holders_of(*info.definition);
   if (name == "attributes") {
     for (const auto& [assigned, values] : context.attributes) text += concat(assigned, '\n');
   } else if (name == "bases") {
     for (const Definition* ancestor : index_.lineage(*info.definition)) {
       for (const Node* base : original_(*ancestor).bases) add(base->span);
     }
-  } else if (name == "constructor" && context.attributes.contains(attribute)) {
-    for (const Node* value : context.attributes.at(attribute)) add(value->span);
   } else if (name == "definition") {
-    for (const Definition* named :
-         classes_named_in(fact("constructor", attribute, info, context))) {
+    for (const Definition* named : classes_named_in(constructor_of(attribute, subject))) {
       for (const Definition* ancestor : index_.lineage(*named)) add(ancestor->span);
     }
+  } else if (name == "gated") {
+    const Holders& holders = rules_.holders();
+    const bool is_module = !attribute.ends_with('*') && !holds(holders.list, attribute, subject) &&
+                           !holds(holders.stack, attribute, subject);
+    text = role_of_gate(set_named(std::string(attribute), is_module, subject), context);
   }
   return text;
 }
 
-std::vector<Candidate> Matcher::candidates_of(const ClassInfo& info, const ClassContext& context,
-                                              const Hints& hints) {
-  std::vector<Candidate> candidates;
-  std::set<std::string_view> settled;
+bool Matcher::holds(const std::vector<Condition>& conditions, std::string_view attribute,
+                    const Subject& subject) const {
+  return any_holds(conditions, [&](std::string_view name) {
+    return fact(attribute.empty() && name == "constructor" ? "bases" : name, attribute, subject);
+  });
+}
+
+// Where the module's class is in this file, that is what its constructor alone sets to a plain
+// value.
+bool Matcher::is_setting(std::string_view name, const std::string& set,
+                         const Subject& subject) const {
+  bool assigned = false;
+  for (const Definition* holder : classes_named_in(constructor_of(set, subject))) {
+    for (const AttributeAssignment& assignment : original_(*holder).attributes) {
+      if (assignment.name != name) continue;
+      const auto makes_object = [&](const Node& node) {
+        return node.is("call") && !rules_.vocabulary().scalars.has(called_name(node));
+      };
+      if (assignment.method != "__init__" || find_node(*assignment.value, makes_object) != nullptr)
+        return false;
+      assigned = true;
+    }
+  }
+  return assigned || holds(rules_.holders().setting, name, subject);
+}
+
+ExpertSet Matcher::set_named(const std::string& name, bool stacked, const Subject& subject) const {
+  const Holders& holders = rules_.holders();
+  ExpertSet set{.name = name, .stacked = stacked};
+  set.is_gate = [this, &subject](std::string_view attribute) {
+    return holds(rules_.holders().gate, attribute, subject);
+  };
+  if (stacked) {
+    set.is_setting = [this, name, &subject](std::string_view attribute) {
+      return is_setting(attribute, name, subject);
+    };
+    return set;
+  }
+  set.keyed = holds(holders.keyed, name, subject);
+  set.stack = holds(holders.stack, name, subject);
+  set.tensors = set.stack || holds(holders.tensors, name, subject);
+  return set;
+}
+
+void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallback,
+                        std::vector<Candidate>& candidates) {
+  const auto& [info, context] = subject;
   const FunctionInfo* constructor = info.method("__init__");
-  for (const RuleMatch& match :
-       rules_.matches(*info.tree, constructor != nullptr ? constructor->node->span : Span{})) {
+  const Span skipped = constructor != nullptr ? constructor->node->span : Span{};
+  std::set<std::pair<const Rule*, std::string>> turned_down;
+  for (const RuleMatch& match : rules_.matches(*info.tree, skipped, fallback)) {
     const Node* mention = match.captures.find("experts");
     if (mention == nullptr) continue;
     const FunctionInfo* method = method_holding(info, *mention);
-    const std::string_view attribute =
-        method == nullptr ? "" : own_attribute(*mention, method->receiver);
-    if ((attribute.empty() && mention != info.node) || settled.contains(attribute) ||
-        context.methods.contains(attribute))
+    const std::string attribute = method == nullptr ? "" : set_named_by(*mention, method->receiver);
+    const bool is_indirect = attribute.find_first_of(".*") != std::string::npos;
+    if ((attribute.empty() && mention != info.node) || (is_indirect && !fallback) ||
+        settled_.contains({info.definition, attribute}) || context.methods.contains(attribute) ||
+        turned_down.contains({match.rule, attribute})) {
       continue;
+    }
     const bool named =
         !attribute.empty() && std::ranges::find(hints.named, attribute) != hints.named.end();
+    bool depends_on_mention = false;
     const Facts facts = [&](std::string_view name) {
       if (named && name == "attribute") return std::string("experts");
+      const Node* capture = match.captures.find(name);
+      depends_on_mention |= capture != nullptr || name == "argument_count";
       if (name == "argument_count" && call_of(*mention) != nullptr)
         return std::to_string(arguments_of(*call_of(*mention)).size());
-      const Node* capture = match.captures.find(name);
       return capture != nullptr ? std::string(capture->span.of(index_.masked()))
-                                : fact(name, attribute, info, context);
+                                : fact(name, attribute, subject);
     };
-    if (!match.rule->accepts(facts)) continue;
-    settled.insert(attribute);
-    add_candidate({.set = {.name = std::string(attribute)},
-                   .rule = match.rule->name,
-                   .kind = match.rule->kind,
-                   .refusal = match.rule->refusal},
-                  info, context, candidates);
+    if (!match.rule->accepts(facts)) {
+      if (!depends_on_mention) turned_down.emplace(match.rule, attribute);
+      continue;
+    }
+    Candidate candidate{.set = {.name = attribute},
+                        .rule = match.rule->name,
+                        .kind = match.rule->kind,
+                        .refusal = match.rule->refusal};
+    const auto stands_stacked = [&](const RegionSummary& region) {
+      return region.experts == attribute && region.kind < RegionKind::kLoop;
+    };
+    candidate.set.numbered = candidate.kind && *candidate.kind < RegionKind::kLoop &&
+                             method != nullptr && is_called_with_number(*mention, *method) &&
+                             std::ranges::none_of(hints.standing, stands_stacked);
+    add_candidate(std::move(candidate), subject, candidates);
   }
+}
+
+void Matcher::add_standing(const Subject& subject, const Hints& hints,
+                           std::vector<Candidate>& candidates) {
   for (const RegionSummary& region : hints.standing) {
-    if (!settled.insert(region.experts).second || region.kind > RegionKind::kLoop) continue;
+    if (region.kind > RegionKind::kInline ||
+        settled_.contains({subject.info.definition, region.experts})) {
+      continue;
+    }
     add_candidate({.set = {.name = region.experts},
                    .rule = "as-rewritten",
                    .kind = region.kind,
                    .refusal = {}},
-                  info, context, candidates);
+                  subject, candidates);
   }
-  return candidates;
 }
 
-void Matcher::add_candidate(Candidate candidate, const ClassInfo& info, const ClassContext& context,
+void Matcher::add_candidate(Candidate candidate, const Subject& subject,
                             std::vector<Candidate>& candidates) {
-  ExpertSet& set = candidate.set;
-  const std::string made_by =
-      fact(set.name.empty() ? "bases" : "constructor", set.name, info, context);
-  set.stacked = candidate.kind != RegionKind::kLoop;
-  set.keyed = made_by.find("ModuleDict") != std::string::npos;
+  const std::string name = candidate.set.name;
+  settled_.emplace(subject.info.definition, name);
+  const bool numbered = candidate.set.numbered;
+  const bool stacked = candidate.kind != RegionKind::kLoop && candidate.kind != RegionKind::kInline;
+  ExpertSet& set = candidate.set = set_named(name, stacked, subject);
+  set.numbered = numbered;
+  if (numbered) candidate.kind = RegionKind::kLoop;
   const auto holds_block = [&] {
+    const std::string made_by = fact(name.empty() ? "bases" : "constructor", name, subject);
     return std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
-      return inner != info.definition && is_block(*inner);
+      return inner != subject.info.definition && is_block(*inner);
     });
   };
-  const auto is_module_of_experts = [&] {
-    return made_by.find("Experts(") != std::string::npos ||
-           fact("definition", set.name, info, context).find("Parameter(") != std::string::npos;
-  };
+  const bool is_list = holds(rules_.holders().list, name, subject);
+  candidate.one_module = !stacked && !is_list && !set.stack && !name.empty() &&
+                         holds(rules_.holders().module, name, subject) && !holds_block();
+  // Reading a submodule's experts does not make a class their block.
   candidate.constructed =
-      set.keyed || made_by.find("ModuleList") != std::string::npos ||
-      (!set.stacked && !set.name.empty() && is_module_of_experts() && !holds_block());
+      (is_list || set.stack || candidate.one_module) && name.find('.') == std::string::npos;
   // Where the called module has regions of its own, the toggle goes on its class.
-  const bool delegates = set.stacked && holds_block();
-  // A class that serves as another's experts is sharded from outside, however it holds its weights.
-  const bool is_held = !candidate.kind && made_by.find("Parameter") != std::string::npos &&
-                       index_.masked().find(concat("experts = ", info.definition->name, '(')) !=
-                           std::string_view::npos;
-  if (!delegates && !is_held) candidates.push_back(std::move(candidate));
+  if (!stacked || numbered || !holds_block()) candidates.push_back(std::move(candidate));
+}
+
+// Biases and scales that are stacked as the weights are, and indexed or broadcast with them.
+void Matcher::add_companions(const Subject& subject, std::vector<Candidate>& candidates) const {
+  const Candidate stack =
+      *std::ranges::find_if(candidates, [](const Candidate& one) { return one.set.stack; });
+  const auto& attributes = subject.context.attributes;
+  if (!attributes.contains(stack.set.name)) return;
+  const std::string_view count = first_size(*attributes.at(stack.set.name).front());
+  for (const FunctionInfo& method : subject.info.methods) {
+    const Node* first = find_node(method.body(), [&](const Node& node) {
+      const std::string_view own = own_attribute(node, method.receiver);
+      return !own.empty() && std::ranges::any_of(candidates, [&](const Candidate& one) {
+        return one.set.stack && one.set.name == own;
+      });
+    });
+    if (first == nullptr || method.name == "__init__") continue;
+    const Node& statement = statement_of(*first);
+    walk(*statement.parent, [&](const Node& node) {
+      const std::string own(own_attribute(node, method.receiver));
+      const auto is_own = [&](const Candidate& one) { return one.set.name == own; };
+      if (node.span.begin < statement.span.begin || !attributes.contains(own) ||
+          attributes.at(own).size() != 1 || std::ranges::any_of(candidates, is_own) ||
+          first_size(*attributes.at(own).front()) != count ||
+          !holds(rules_.holders().stack, own, subject) ||
+          holds(rules_.holders().gate, own, subject)) {
+        return true;
+      }
+      candidates.push_back(stack);
+      candidates.back().set.name = own;
+      return true;
+    });
+  }
 }
 
 }  // namespace epweave

@@ -3,23 +3,14 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "contract/block.h"
-#include "match/proof/members.h"
+#include "match/proof/expert_calls.h"
 #include "match/rules/rules.h"
 
 namespace epweave {
-
-// An attribute that some rule takes for experts.
-struct Candidate {
-  ExpertSet set;
-  std::string rule;
-  std::optional<RegionKind> kind;  // None if the rule refuses it.
-  std::string refusal;
-
-  bool constructed = false;  // The file shows it to be a module of experts.
-};
 
 // Attributes that hold experts, whatever they are called.
 struct Hints {
@@ -43,19 +34,36 @@ class Matcher {
 
  private:
   [[nodiscard]] ClassContext context_of(const Definition& definition) const;
-  std::vector<Candidate> candidates_of(const ClassInfo& info, const ClassContext& context,
-                                       const Hints& hints);
-  void add_candidate(Candidate candidate, const ClassInfo& info, const ClassContext& context,
+  // The class that is being matched.
+  struct Subject {
+    const ClassInfo& info;
+    const ClassContext& context;
+  };
+
+  void add_finds(const Subject& subject, const Hints& hints, bool fallback,
+                 std::vector<Candidate>& candidates);
+  void add_standing(const Subject& subject, const Hints& hints, std::vector<Candidate>& candidates);
+  void add_candidate(Candidate candidate, const Subject& subject,
                      std::vector<Candidate>& candidates);
+  void add_companions(const Subject& subject, std::vector<Candidate>& candidates) const;
+  [[nodiscard]] ExpertSet set_named(const std::string& name, bool stacked,
+                                    const Subject& subject) const;
+  [[nodiscard]] bool is_setting(std::string_view name, const std::string& set,
+                                const Subject& subject) const;
+  [[nodiscard]] bool holds(const std::vector<Condition>& conditions, std::string_view attribute,
+                           const Subject& subject) const;
+  [[nodiscard]] std::string constructor_of(std::string_view path, const Subject& subject) const;
+  [[nodiscard]] std::string holders_of(const Definition& definition) const;
   [[nodiscard]] std::vector<const Definition*> classes_named_in(std::string_view masked) const;
   [[nodiscard]] std::string fact(std::string_view name, std::string_view attribute,
-                                 const ClassInfo& info, const ClassContext& context) const;
+                                 const Subject& subject) const;
   bool is_block(const Definition& definition);
 
   const SourceIndex& index_;
   const RuleSet& rules_;
   Original original_;
   std::map<const Definition*, bool> is_block_;
+  std::set<std::pair<const Definition*, std::string>> settled_;  // Attributes that a rule took.
   int nesting_ = 0;
 };
 

@@ -71,11 +71,12 @@ bool has_capture(const Rule& rule, std::string_view name) {
 void check_condition(const Rule& rule, const Condition& condition, const std::string& path) {
   for (const auto& [fact, pattern] : condition) {
     if (!is_one_of(fact, {"attribute", "attributes", "constructor", "definition", "class", "bases",
-                          "argument_count"}) &&
+                          "argument_count", "held_as", "gated"}) &&
         !has_capture(rule, fact)) {
-      bad_rule(path, concat('`', fact,
-                            "` is neither a capture of the query nor one of attribute, attributes, "
-                            "constructor, definition, class, bases and argument_count"));
+      bad_rule(path,
+               concat('`', fact,
+                      "` is neither a capture of the query nor one of attribute, attributes, "
+                      "constructor, definition, class, bases, argument_count, held_as and gated"));
     }
     if (!pattern.error().empty()) bad_rule(path, concat('`', fact, "`: ", pattern.error()));
   }
@@ -89,22 +90,26 @@ Rule parse_rule(const RuleFile& file) {
     return required_text(table.get(key), key, file.path);
   };
   for (const auto& [key, value] : table) {
-    if (!is_one_of(key.str(), {"format", "kind", "cause", "words", "with_words", "prefilter",
-                               "query", "when", "unless"})) {
-      bad_rule(file.path, concat("unknown key `", key.str(),
-                                 "`; a rule has format, kind, cause, words, with_words, prefilter, "
-                                 "query, when and unless"));
+    if (!is_one_of(key.str(), {"format", "kind", "cause", "fallback", "words", "with_words",
+                               "prefilter", "query", "when", "unless"})) {
+      bad_rule(file.path,
+               concat("unknown key `", key.str(),
+                      "`; a rule has format, kind, cause, fallback, words, with_words, prefilter, "
+                      "query, when and unless"));
     }
   }
   Rule rule;
   rule.name = file.path.substr(file.path.rfind('/') + 1);
   rule.name = rule.name.substr(0, rule.name.rfind('.'));
   const std::string kind = text("kind");
-  if (!is_one_of(kind, {"routed", "sorted", "dense", "loop", "refuse"})) {
-    bad_rule(file.path, "`kind` must be routed, sorted, dense, loop or refuse");
+  if (!is_one_of(kind, {"routed", "sorted", "dense", "loop", "inline", "refuse"})) {
+    bad_rule(file.path, "`kind` must be routed, sorted, dense, loop, inline or refuse");
   }
   rule.kind = region_kind_named(kind);
   if (!rule.kind) rule.refusal = text("cause");
+  if (table.contains("fallback") && !table["fallback"].is_boolean())
+    bad_rule(file.path, "`fallback` must be true or false");
+  rule.fallback = table["fallback"].value_or(false);
   rule.words = required_words(table, "words", file.path);
   if (table.contains("with_words"))
     rule.with_words = required_words(table, "with_words", file.path);
@@ -127,6 +132,18 @@ void check_rule(const Rule& rule, const std::string& path) {
   }
   for (const Condition& condition : rule.when) check_condition(rule, condition, path);
   for (const Condition& condition : rule.unless) check_condition(rule, condition, path);
+}
+
+Holders parse_holders(const RuleFile& file) {
+  const toml::table table = parse_rule_table(file);
+  const auto named = [&](std::string_view key) { return conditions(table, key, file.path); };
+  return {.list = named("list"),
+          .keyed = named("keyed"),
+          .tensors = named("tensors"),
+          .stack = named("stack"),
+          .module = named("module"),
+          .gate = named("gate"),
+          .setting = named("setting")};
 }
 
 Vocabulary parse_vocabulary(const RuleFile& file) {

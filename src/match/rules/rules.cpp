@@ -53,12 +53,15 @@ const std::string& Pattern::text() const { return *state_->text; }
 
 std::string Pattern::error() const { return std::string(compiled().error()); }
 
-bool Rule::accepts(const Facts& facts) const {
-  const auto holds = [&](const Condition& condition) {
+bool any_holds(const std::vector<Condition>& conditions, const Facts& facts) {
+  return std::ranges::any_of(conditions, [&](const Condition& condition) {
     return std::ranges::all_of(
         condition, [&](const auto& test) { return test.second.found_in(facts(test.first)); });
-  };
-  return (when.empty() || std::ranges::any_of(when, holds)) && std::ranges::none_of(unless, holds);
+  });
+}
+
+bool Rule::accepts(const Facts& facts) const {
+  return (when.empty() || any_holds(when, facts)) && !any_holds(unless, facts);
 }
 
 bool Rule::may_accept_class(std::string_view name) const {
@@ -82,6 +85,7 @@ RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
   for (const RuleFile& file : builtin_rule_files()) {
     if (file.path.starts_with("regions/")) rules_.push_back(parse_rule(file));
     if (file.path == "vocabulary.toml") vocabulary_ = parse_vocabulary(file);
+    if (file.path == "holders.toml") holders_ = parse_holders(file);
   }
   std::vector<std::string> prefilters;
   for (Rule& rule : rules_) {
@@ -120,10 +124,11 @@ bool RuleSet::may_match_class(std::string_view name, std::string_view masked) co
   });
 }
 
-std::vector<RuleMatch> RuleSet::matches(const Tree& tree, Span skipped) const {
+std::vector<RuleMatch> RuleSet::matches(const Tree& tree, Span skipped, bool fallback) const {
   std::map<const Query*, std::vector<QueryMatch>> by_query;
   std::vector<RuleMatch> found;
   for (const Rule& rule : rules_) {
+    if (rule.fallback != fallback) continue;
     const auto [known, is_new] = by_query.try_emplace(rule.query.get());
     if (is_new) known->second = rule.query->matches(tree, skipped);
     for (const QueryMatch& match : known->second) found.push_back({&rule, match});

@@ -38,11 +38,25 @@ class Pattern {
 // Holds when every pattern is found in its fact.
 using Condition = std::vector<std::pair<std::string, Pattern>>;
 
+bool any_holds(const std::vector<Condition>& conditions, const Facts& facts);
+
+// How an attribute holds what it holds. rules/holders.toml explains each.
+struct Holders {
+  std::vector<Condition> list;
+  std::vector<Condition> keyed;
+  std::vector<Condition> tensors;
+  std::vector<Condition> stack;
+  std::vector<Condition> module;
+  std::vector<Condition> gate;
+  std::vector<Condition> setting;
+};
+
 // One file of rules/regions. docs/rules.md describes the keys.
 struct Rule {
   std::string name;
   std::optional<RegionKind> kind;  // None for a rule that refuses.
   std::string refusal;
+  bool fallback = false;  // Its finds are no reason to change a class that is in format 1.
   std::vector<std::string> words;
   std::vector<std::string> with_words;
   Pattern prefilter{""};
@@ -72,12 +86,14 @@ class RuleSet {
   [[nodiscard]] bool may_match(std::string_view text) const;
   [[nodiscard]] bool may_match_class(std::string_view name, std::string_view masked) const;
   // Outside `skipped`. In the order of the rules, then of the source.
-  [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree, Span skipped) const;
+  [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree, Span skipped, bool fallback) const;
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
+  [[nodiscard]] const Holders& holders() const { return holders_; }
 
  private:
   std::vector<Rule> rules_;
   Vocabulary vocabulary_;
+  Holders holders_;
   std::optional<Pattern> prefilter_;  // All rules' in one.
 };
 

@@ -1,8 +1,14 @@
-"""The object that generated source reaches as `self._ep_boundary` (format 1).
+"""The object that generated source reaches as `self._ep_boundary`. Format 1 has:
 
     boundary.call(self.experts, *args, **kwargs)    # in place of self.experts(*args, **kwargs)
     calls = boundary.begin(self.experts)            # for loops and conditional calls: see Calls
     boundary.declared(self._forward_impl, *args, **kwargs)    # a declared boundary's whole forward
+
+Format 2 adds:
+
+    with boundary.rounds() as calls:                # any use of experts: see Batch
+    boundary.stepwise(self._forward_impl, *args, **kwargs)    # the original, within rounds
+    boundary.inline(run_experts, *args)             # code over the block's own stacked weights
 
 Rewritten files outlive this package's versions, so these names and their meaning are fixed.
 """
@@ -21,13 +27,20 @@ from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._experts.stacked_set import StackedSet
 from .._ranks.layout import Layout
+from .batch import Batch
 from .calls import Calls
 from .declared import Declared
+from .errands import serving
+from .expert_code import name_of
+from .rounds import Rounds, open_rounds
 
 
 class Boundary:
-    def __init__(self, label: str, layout: Layout, sets: dict[nn.Module, ExpertSet | None]) -> None:
+    def __init__(
+        self, label: str, block: nn.Module, layout: Layout, sets: dict[nn.Module, ExpertSet | None]
+    ) -> None:
         self.label = label
+        self.block = block
         self.layout = layout
         self.sets = sets  # None where the module is or holds a rewritten block of its own.
         self.on_entry: list[Callable[[], None]] = []  # Run before each use of a set.
@@ -39,12 +52,38 @@ class Boundary:
         expert_set = self._find(experts)
         if isinstance(expert_set, StackedSet):
             with expert_set.weights.guard.lifted():
+                if (rounds := open_rounds([expert_set])) is not None:
+                    return rounds.run_stacked(expert_set, args, kwargs)
                 return expert_set.call(args, kwargs)
         return experts(*args, **kwargs)
 
     @torch.compiler.disable
-    def begin(self, experts: nn.Module | None) -> Calls:
-        return Calls(None if experts is None else self._find(experts), self._loose)
+    def inline(self, code: Callable[..., Tensor], /, *args: Any) -> Any:
+        return self.call(self.block, name_of(code), *args)
+
+    @torch.compiler.disable
+    def begin(self, experts: nn.Module | None) -> Calls | Batch:
+        expert_set = None if experts is None else self._find(experts)
+        if expert_set is not None and (serving.get() or open_rounds([expert_set])):
+            return self.rounds()
+        return Calls(expert_set, self._loose)
+
+    @torch.compiler.disable
+    def rounds(self) -> Batch:
+        sets = list(dict.fromkeys(filter(None, self.sets.values())))
+        if serving.get() or not sets:
+            return Batch(self.label, None, is_outermost=False)
+        if (rounds := open_rounds(sets)) is not None:
+            return Batch(self.label, rounds, is_outermost=False)
+        for step in self.on_entry:
+            step()
+        rounds = Rounds(self.label, self.block, sets, self._loose)
+        return Batch(self.label, rounds, is_outermost=True)
+
+    @torch.compiler.disable
+    def stepwise(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.rounds() as calls:
+            return calls.finish(original(*args, **kwargs))
 
     @torch.compiler.disable
     def declared(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:

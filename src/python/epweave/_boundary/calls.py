@@ -1,4 +1,4 @@
-"""What `begin` returns to generated code: the expert calls of one run of one method."""
+"""What `begin` returns to generated code of format 1: the expert calls of one run of one method."""
 
 from __future__ import annotations
 
@@ -17,6 +17,17 @@ from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
 
 Value = TypeVar("Value")
+
+# Causes, with their remedies.
+CHANGED_INPUT = (
+    "an expert's input is changed in place later in the loop, before the expert runs",
+    "Pass the expert a copy, or make that change out of place",
+)
+SHARED_MEMORY = (
+    "the loop writes to a {} that it also reads before calling an expert, so one expert's output "
+    "could feed another's input",
+    "Accumulate into a separate one (start from `.clone()` or `torch.zeros_like`)",
+)
 
 
 class _PendingCall(NamedTuple):
@@ -72,10 +83,7 @@ class Calls:
         assert isinstance(experts, ListedSet)
         calls, self._pending = self._pending, []
         if any(version_of(call.x) != call.version for call in calls):
-            self._refuse(
-                "an expert's input is changed in place later in the loop, before the expert runs",
-                "Pass the expert a copy, or make that change out of place",
-            )
+            self._refuse(*CHANGED_INPUT)
         watch, self._watch = self._watch, None
         if watch is not None:
             watch.before_exchange()
@@ -97,11 +105,7 @@ class Calls:
     @torch.compiler.disable
     def guard(self, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
         if shared := shared_between(reads, writes):
-            self._refuse(
-                f"the loop writes to a {shared} that it also reads before calling an expert, so "
-                "one expert's output could feed another's input",
-                "Accumulate into a separate one (start from `.clone()` or `torch.zeros_like`)",
-            )
+            self._refuse(SHARED_MEMORY[0].format(shared), SHARED_MEMORY[1])
 
     @torch.compiler.disable
     def finish(self, value: Value) -> Value:

@@ -59,6 +59,13 @@ def is_in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+@defined_in("torch._C._autograd")
+def checkpoint_hooks() -> object:
+    """Differs for each non-reentrant checkpoint that is running. None outside any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None
+
+
 @defined_in("torch.autograd.variable")
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the backward pass that is under way ends."""

@@ -74,6 +74,7 @@ class ExpertSet(abc.ABC):
         self.tensor = None if tensor is None else TensorParallel(tensor, self.label)
         self.block = channel.register(self)
         self.blocks: list[nn.Module] = []  # Those that call this set.
+        self.beside: list[Weights] = []  # Other sets' weights, which an errand may use too.
         self.findings: dict[Hashable, Any] = {}  # What probes found, shared by a model's sets.
         # Each open `begin` on this set. They hear of every exchange, whichever method makes it.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -120,7 +121,8 @@ class ExpertSet(abc.ABC):
     ) -> Any:
         """Every real call of this rank's experts goes through here."""
         result = self.checks.run(expert, args, kwargs)
-        return scale_gradients(result, (args, kwargs), [self.weights], self.channel.size)
+        weights = [self.weights, *self.beside]
+        return scale_gradients(result, (args, kwargs), weights, self.channel.size)
 
     def exchange(
         self,

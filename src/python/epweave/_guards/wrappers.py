@@ -22,7 +22,7 @@ from .._compat.training import cancel_reduction, has_comm_hook, unmark_as_manage
 from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._parallel_model import ParallelModel, is_parallel
-from .._sharding.listed_weights import ListedWeights
+from .._sharding.listed_weights import PARAMETER_LISTS, ListedWeights
 from .._sharding.weights import named_tensors
 from .adapters import follow_adapters
 from .stock_saving import guard_save_pretrained
@@ -81,8 +81,9 @@ def _holders(sets: Sequence[ExpertSet]) -> Iterator[nn.Module]:
     """The modules that run only where rows arrive."""
     for expert_set in sets:
         weights = expert_set.weights
-        if isinstance(weights, ListedWeights):
-            yield from (weights[weights.keys[expert]] for expert in weights.local)
+        if isinstance(weights, ListedWeights) and not isinstance(weights.module, PARAMETER_LISTS):
+            members = map(weights.expert, weights.local)
+            yield from (member for member in members if isinstance(member, nn.Module))
         else:
             yield weights.module
 

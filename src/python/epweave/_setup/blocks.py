@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from .. import _routing
 from .._boundary import declared
-from .._compat.torch import submodules
+from .._boundary.expert_code import expert_code
+from .._compat.torch import own_parameters, submodules
 from .._errors import refusal
-from .._sharding.listed_weights import ListedWeights
+from .._sharding.listed_weights import LISTS, ListedWeights
+from .._sharding.parameter_lists import ParameterListWeights, parameter_lists_in
+from .._sharding.sliced_weights import InlineWeights, SlicedWeights
 from .._sharding.stacked_weights import StackedWeights
 
-FORMAT = 1
-LOOP = "loop"
+FORMAT = 2
+LOOP, INLINE = "loop", "inline"
 
 
 @dataclass
@@ -27,7 +32,8 @@ class FoundSet:
 
     @property
     def is_listed(self) -> bool:
-        return isinstance(self.weights, ListedWeights)
+        """Whether each call is for one expert."""
+        return isinstance(self.weights, ListedWeights | SlicedWeights)
 
 
 @dataclass
@@ -67,22 +73,16 @@ def find_blocks(model: nn.Module) -> list[Block]:
             continue
         block = Block(name, _label(name, module), module, {})
         regions = [region for part in parts for region in _regions(block, part)]
-        for _, kind, attribute in regions:
-            if kind in declared.KINDS and not (
-                attribute and block.contract and block.contract.compute_fn
-            ):
-                continue
-            experts = _attribute(module, attribute)
-            if experts is None or experts in block.sets:
-                continue
-            if kind in _routing.KINDS and any(map(rewritten_parts, _modules(experts))):
+        is_deep = any(vars(part).get("_ep_format", 1) > 1 for part in parts)
+        for experts, make in _sets_of(block, regions, is_deep):
+            if make is None:
                 block.sets[experts] = None
                 continue
             if experts not in known:
-                known[experts] = _found_set(block, kind, attribute, experts)
+                known[experts] = make()
             block.sets[experts] = known[experts]
             if isinstance(weights := known[experts].weights, ListedWeights):
-                inside_experts.update(m for key in weights.keys for m in weights[key].modules())
+                inside_experts.update(m for key in weights.keys for m in _modules(weights[key]))
         if block.sets or block.contract:
             _check_instance(block, [method for method, _, _ in regions])
             blocks.append(block)
@@ -94,6 +94,75 @@ def find_blocks(model: nn.Module) -> list[Block]:
             "`epweave explain` on it says why a block is left alone",
         )
     return blocks
+
+
+def _sets_of(
+    block: Block, regions: Sequence[tuple[str, str, str]], is_deep: bool
+) -> Iterator[tuple[nn.Module, Callable[[], FoundSet] | None]]:
+    """Each module that holds experts, and how to describe them. None if a block within does."""
+    module = block.module
+    stacks: dict[str, str] = {}  # The block's own stacked tensors, and how it uses them.
+    for kind, attribute in dict.fromkeys((kind, attribute) for _, kind, attribute in regions):
+        if kind in declared.KINDS and not (
+            attribute and block.contract and block.contract.compute_fn
+        ):
+            continue
+        if attribute.endswith("*"):
+            # A key of its own, since a block can hold several such sets.
+            yield nn.Module(), partial(_listed, block, "", module, prefix=attribute[:-1], deep=True)
+        elif own_parameters(module).get(attribute) is not None:
+            stacks[attribute] = kind
+        elif (experts := _attribute(module, attribute)) is None:
+            continue
+        elif kind in _routing.KINDS and any(map(rewritten_parts, _modules(experts))):
+            yield experts, None
+        elif kind == LOOP and is_deep and attribute and not _is_list(experts):
+            yield from _sets_within(block, attribute, experts)
+        else:
+            yield experts, partial(_found_set, block, kind, attribute, experts, is_deep)
+    if INLINE in stacks.values():
+        weights = partial(InlineWeights, module, block.label, stacks, expert_code(module))
+        yield module, lambda: FoundSet(block.name, "routed", weights())
+    elif stacks:
+        yield module, lambda: FoundSet(block.name, LOOP, SlicedWeights(module, block.label, stacks))
+
+
+def _is_list(module: nn.Module) -> bool:
+    members = submodules(module)
+    return isinstance(module, LISTS) or (bool(members) and all(map(str.isdigit, members)))
+
+
+def _sets_within(
+    block: Block, attribute: str, holder: nn.Module
+) -> Iterator[tuple[nn.Module, Callable[[], FoundSet]]]:
+    """For a module that is called with an expert's number: its lists, or else its stacks."""
+    lists: dict[str, nn.Module] = {}
+    for path, inner in holder.named_modules(prefix=attribute):
+        if isinstance(inner, LISTS) and not any(path.startswith(f"{outer}.") for outer in lists):
+            lists[path] = inner
+    for path, inner in lists.items():
+        yield inner, partial(_listed, block, path, inner, deep=True)
+    if not lists:
+        name = _joined(block.name, attribute)
+        weights = partial(SlicedWeights, holder, _label(name, block.module), None)
+        yield holder, lambda: FoundSet(name, LOOP, weights())
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _listed(block: Block, attribute: str, experts: nn.Module, **options: Any) -> FoundSet:
+    name = _joined(block.name, attribute)
+    label = _label(name, block.module)
+    weights = ListedWeights(experts, label, is_block=not attribute, **options)
+    if "prefix" in options and not weights.keys:
+        raise refusal(
+            label,
+            f"it has no submodule whose name is `{options['prefix']}` and a number",
+            "Hold the experts in an nn.ModuleList, or add `# epweave: skip` to the class",
+        )
+    return FoundSet(name, LOOP, weights)
 
 
 def _label(name: str, module: nn.Module) -> str:
@@ -118,9 +187,9 @@ def _attribute(module: Any, dotted: str) -> Any:
 
 def _regions(block: Block, part: Any) -> list[tuple[str, str, str]]:
     """Also notes the block's contract, if this part declares one for it."""
-    version = vars(part).get("_ep_format", FORMAT)
+    version = vars(part).get("_ep_format", 1)
     regions = list(vars(part)["_ep_regions"])
-    kinds = (LOOP, *_routing.KINDS, *declared.KINDS)
+    kinds = (LOOP, INLINE, *_routing.KINDS, *declared.KINDS)
     if version > FORMAT or any(kind not in kinds for _, kind, _ in regions):
         raise refusal(
             block.label,
@@ -132,13 +201,17 @@ def _regions(block: Block, part: Any) -> list[tuple[str, str, str]]:
     return regions
 
 
-def _found_set(block: Block, kind: str, attribute: str, experts: nn.Module) -> FoundSet:
-    name = ".".join(filter(None, (block.name, attribute)))
+def _found_set(
+    block: Block, kind: str, attribute: str, experts: nn.Module, is_deep: bool
+) -> FoundSet:
+    name = _joined(block.name, attribute)
     label = _label(name, block.module)
     if kind in declared.KINDS:
         return FoundSet(name, kind, weights_of(block.module, attribute, label))
     if kind == LOOP:
-        return FoundSet(name, kind, ListedWeights(experts, label, is_block=not attribute))
+        return _listed(block, attribute, experts, deep=is_deep)
+    if parameter_lists_in(experts):
+        return FoundSet(name, kind, ParameterListWeights(experts, label))
     return FoundSet(name, kind, StackedWeights(experts, label))
 
 

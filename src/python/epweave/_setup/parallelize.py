@@ -159,11 +159,16 @@ def _expert_set(f: FoundSet, placement: Placement, layout: Layout, executor: Exe
 def _turn_on(
     block: Block, layout: Layout, sets: dict[int, ExpertSet], declared: Declared | None
 ) -> None:
-    boundary = Boundary(block.label, layout, {m: sets.get(id(f)) for m, f in block.sets.items()})
+    boundary = Boundary(
+        block.label, block.module, layout, {m: sets.get(id(f)) for m, f in block.sets.items()}
+    )
     boundary.contract = declared
     own = list(filter(None, boundary.sets.values()))
     for expert_set in own:
         expert_set.blocks.append(block.module)
+        if isinstance(expert_set, ListedSet):
+            others = (s for s in own if isinstance(s, ListedSet) and s is not expert_set)
+            expert_set.beside += (other.weights for other in others)
         # A declared boundary's function is written for the slices.
         if isinstance(expert_set, StackedSet) and declared is None and layout.channel.size > 1:
             expert_set.weights.guard.cover(block.module)

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,15 @@ _SMALL = 1 << 14
 
 
 class StackedWeights:
-    def __init__(self, module: nn.Module, label: str) -> None:
+    def __init__(self, module: nn.Module, label: str, only: Collection[str] | None = None) -> None:
+        """`only` names the stacked tensors, where they are known."""
         self.module = module  # What the block calls: the user's module, or a wrapper of it.
         self.label = label
         self.inside = False  # True while the boundary is calling the module.
         self.local: tuple[int, ...] = ()
 
         tensors = {name: t for name, _, t in _own_tensors(module) if t.dim() > 0}
+        tensors = {name: t for name, t in tensors.items() if only is None or name in only}
         named = list(_named_counts(module))
         lengths, flat = self._lengths(tensors, [value for *_, value in named])
         self.count = lengths[-1]
@@ -107,6 +109,9 @@ class StackedWeights:
             other = torch.float64 if tensor.dtype != torch.float64 else torch.float32
             tensor.data = kept.new_empty(0, dtype=other)
             tensor.data = kept
+        self.guard_forward()
+
+    def guard_forward(self) -> None:
         own = adapters.beneath(self.module)
         own.forward = _GuardedForward(self, own)
 

@@ -1,0 +1,168 @@
+#include "match/proof/gating.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "match/proof/expert_calls.h"
+#include "syntax/nodes.h"
+#include "text/strings.h"
+
+namespace epweave {
+namespace {
+
+using Names = std::set<std::string_view>;
+using Source = std::function<bool(const Node&)>;
+
+// The variables of one method that are computed from some source.
+class Derived {
+ public:
+  // What a submodule makes of such a value counts only if `through_modules`.
+  Derived(const Flow& flow, const ClassContext& context, Source is_source, bool through_modules,
+          Names given = {})
+      : flow_(flow),
+        context_(context),
+        is_source_(std::move(is_source)),
+        through_modules_(through_modules),
+        names_(std::move(given)) {
+    const auto steps = find_in_scope(
+        flow.function().body(),
+        {"assignment", "augmented_assignment", "for_statement", "for_in_clause", "call"});
+    constexpr int kMostPasses = 4;  // Few values flow against the order of the text.
+    for (int pass = 0; pass < kMostPasses; ++pass) {
+      const std::size_t before = names_.size();
+      for (const Node* step : steps) follow(*step);
+      if (names_.size() == before) break;
+    }
+  }
+
+  [[nodiscard]] bool reaches(const Node& node) const {
+    if (is_source_(node)) return true;
+    if (node.is("identifier")) return is_variable(node) && names_.contains(node.text);
+    if (node.is("attribute") && context_.vocabulary.metadata.has(node.get("attribute").text))
+      return false;
+    if (node.is("call") && (context_.vocabulary.like.has(called_name(node)) ||
+                            (!through_modules_ && !is_source_(node.get("function")) &&
+                             callee_of(node, flow_, context_).kind == Callee::Kind::kSubmodule))) {
+      return false;
+    }
+    return std::ranges::any_of(node.children, [&](const Node* child) { return reaches(*child); });
+  }
+
+ private:
+  void follow(const Node& step) {
+    if (step.is("call")) {
+      const Node* list = dotted_root(step.get("function"));
+      const std::string_view name = called_name(step);
+      if ((name.ends_with('_') || context_.vocabulary.mutators.has(name)) && list != nullptr &&
+          !flow_.is_receiver(*list) && reaches(step.get("arguments"))) {
+        names_.insert(list->text);
+      }
+    } else if (step.find("right") != nullptr && reaches(step.get("right"))) {
+      assign(step.get("left"));
+    }
+  }
+
+  void assign(const Node& target) {
+    if (target.is("identifier")) names_.insert(target.text);
+    if (target.is("subscript")) assign(target.get("value"));
+    if (!is_sequence(target)) return;
+    for (const Node* part : target.children) assign(*part);
+  }
+
+  const Flow& flow_;
+  const ClassContext& context_;
+  Source is_source_;
+  bool through_modules_;
+  Names names_;
+};
+
+// Whether one operand of some product comes from each.
+bool multiplies(const Node& body, const Derived& left, const Derived& right) {
+  return find_node(body, [&](const Node& node) {
+           std::vector<const Node*> factors;
+           if (node.is("call") && is_one_of(called_name(node), {"einsum", "matmul", "bmm", "mm",
+                                                                "mul", "mul_", "multiply"})) {
+             factors = argument_values(node);
+             factors.push_back(&node.get("function"));
+           } else if (is_one_of(node.shape, {"$*$", "$@$", "$*=$"})) {
+             factors.assign(node.children.begin(), node.children.end());
+           }
+           return std::ranges::any_of(factors, [&](const Node* one) {
+             return left.reaches(*one) && std::ranges::any_of(factors, [&](const Node* other) {
+                      return other != one && right.reaches(*other);
+                    });
+           });
+         }) != nullptr;
+}
+
+// `x = layer(x)`, as in a stack of layers that run one after another.
+bool is_chained(const Node& call, const Flow& flow, const ClassContext& context) {
+  const Node* loop = enclosing_loop(call);
+  if (loop == nullptr) return false;
+  const Derived results(flow, context, [&](const Node& node) { return &node == &call; }, true);
+  return results.reaches(call.get("arguments")) &&
+         std::ranges::any_of(flow.uses(call.get("arguments")), [&](const Node* use) {
+           return std::ranges::any_of(flow.reaching(*use).bindings,
+                                      [](Reach reach) { return reach.around != nullptr; }) ||
+                  find_node(*loop, [&](const Node& node) {
+                    return node.field == "left" && node.is("subscript") &&
+                           node.get("value").text == use->text;
+                  }) != nullptr;
+         });
+}
+
+std::string_view role_in(const ExpertSet& set, const Flow& flow, const ClassContext& context,
+                         const Derived& routing) {
+  const std::vector<ExpertUse> uses = find_expert_uses(set, flow, context).all;
+  bool weighs = false;
+  for (const ExpertUse& use : uses) {
+    if (use.call != nullptr && is_chained(*use.call, flow, context)) return {};
+    const Node& picked = use.value->field == "value" ? *use.value->parent : *use.value;
+    if (picked.is("subscript") && routing.reaches(picked.get("subscript"))) return "selects";
+    if (set.stacked && use.call != nullptr && routing.reaches(use.call->get("arguments")))
+      return "selects";
+    const Derived results(
+        flow, context, [&](const Node& node) { return &node == use.value; }, true);
+    weighs |= (use.is_member || use.call != nullptr || set.stack) &&
+              multiplies(flow.function().body(), results, routing);
+  }
+  return weighs ? "weighs" : "";
+}
+
+}  // namespace
+
+std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context) {
+  // Methods, each with the parameters through which a caller hands it the routing.
+  std::vector<std::pair<const FunctionInfo*, Names>> pending;
+  for (const auto& [name, method] : context.methods) {
+    if (name != "__init__" && !method->receiver.empty()) pending.emplace_back(method, Names());
+  }
+  const std::size_t methods = pending.size();
+  for (std::size_t i = 0; i < pending.size(); ++i) {
+    const Flow flow(*pending[i].first);
+    const auto routes = [&](const Node& node) {
+      const std::string_view own = own_attribute(node, flow.function().receiver);
+      return own.empty() ? node.is("call") && called_name(node) == "topk" : set.is_gate(own);
+    };
+    const Derived routing(flow, context, routes, false, pending[i].second);
+    if (const std::string_view role = role_in(set, flow, context, routing); !role.empty())
+      return role;
+    if (i >= methods) continue;
+    for (const Node* call : find_in_scope(flow.function().body(), {"call"})) {
+      const Callee callee = callee_of(*call, flow, context);
+      if (callee.kind != Callee::Kind::kDefined || callee.object == nullptr) continue;
+      const auto values = argument_values(*call);
+      Names given;
+      for (std::size_t at = 0; at < values.size() && at + 1 < callee.function->parameters.size();
+           ++at) {
+        if (routing.reaches(*values[at]))
+          given.insert(callee.function->parameters[at + 1].name->text);
+      }
+      if (!given.empty()) pending.emplace_back(callee.function, std::move(given));
+    }
+  }
+  return {};
+}
+
+}  // namespace epweave

@@ -1,0 +1,296 @@
+"""Lets ranks make different numbers of exchanges in one run of a method.
+
+A round is one exchange on each of the block's expert sets. A rank starts one whenever it needs an
+expert, and serves the others' calls in it. When its method ends it keeps joining until a round is
+empty. Each round is chained to the one before, so backward takes them in one order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.torch import checkpoint_hooks, pytree, submodules, version_of
+from .._dispatch.anchors import anchored
+from .._errors import refusal
+from .._experts.expert_set import ExpertSet
+from .._experts.listed_set import ExpertCall, ListedSet
+from .._experts.stacked_set import StackedSet
+from .._sharding.weights import named_tensors
+from .errands import Modes, OfBlock, Raised, Run, RunNumbered
+from .expert_code import expert_code, name_of
+from .stand_ins import member_of, stand_ins_for
+
+Value = TypeVar("Value")
+Call = tuple[Any, Sequence[Any], dict[str, Any]]  # A callee, its args and its kwargs.
+
+_open: weakref.WeakKeyDictionary[ExpertSet, Rounds] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Numbered:
+    """A module that is called with an expert's number, among its other arguments."""
+
+    module: nn.Module
+    number: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+class _StaysHere(Exception):
+    """The call needs something that its experts' owner does not have."""
+
+
+def open_rounds(sets: Sequence[ExpertSet]) -> Rounds | None:
+    return next((_open[each] for each in sets if each in _open), None) if _open else None
+
+
+class Rounds:
+    def __init__(
+        self, label: str, block: nn.Module, sets: Sequence[ExpertSet], loose: list[Tensor]
+    ) -> None:
+        self._label, self._block, self._sets, self._loose = label, block, sets, loose
+        self._modes = Modes.now()
+        self._hooks = checkpoint_hooks()
+        self._anchors: list[Tensor] = []
+        self._fetched: list[tuple[Tensor, int, str]] = []
+        self._failure: Exception | None = None
+        self._is_over = False
+        some = next(block.parameters(), None)
+        self.device = torch.device("cpu") if some is None else some.device
+        self._slots = [
+            (table, key, table[key], stand_in)
+            for each in sets
+            if isinstance(each, ListedSet)
+            for table, key, stand_in in stand_ins_for(self, each)
+        ]
+
+    def open(self) -> None:
+        for each in self._sets:
+            _open[each] = self
+            each.listeners.add(self)
+        self._put(stand_ins=True)
+
+    def close(self, error: BaseException | None) -> None:
+        """Tells the other ranks of an error that ends this one's method, or they would wait."""
+        self._put(stand_ins=False)
+        for each in self._sets:
+            del _open[each]
+            each.listeners.discard(self)
+        was_over, self._is_over = self._is_over, True
+        self._slots, self._anchors, self._fetched = [], [], []
+        if isinstance(error, Exception) and not was_over and self._failure is None:
+            self._sets[0].channel.fail(self._label, error)
+
+    def exchanged(self, anchor: Tensor | None) -> None:
+        if anchor is not None:
+            self._anchors.append(anchor)
+
+    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run_all([(function, args, kwargs)])[0]
+
+    def run_all(self, calls: Sequence[Call], *, is_batch: bool = False) -> list[Any]:
+        """In one round, but for calls that no one owner can make. Those run here, in order."""
+        modes = Modes.now()
+        by_set: dict[ExpertSet, dict[int, ExpertCall]] = {}
+        for at, call in enumerate(calls):
+            with contextlib.suppress(_StaysHere):
+                experts, sent = self._prepared(call, modes, is_batch)
+                by_set.setdefault(experts, {})[at] = sent
+        results: dict[int, Any] = {}
+
+        def take_part(experts: ExpertSet) -> None:
+            assert isinstance(experts, ListedSet)
+            replies = experts.run(list(by_set[experts].values()), self._last_anchor()).results
+            results.update(zip(by_set[experts], replies, strict=True))
+
+        if by_set:
+            if modes.grad and not self._modes.grad:
+                self.refuse(
+                    "it turns gradients on around an expert's call, and they are off outside",
+                    "Turn them on around the whole block",
+                )
+            self._round(by_set, take_part)
+        return [
+            _received(results[at], modes) if at in results else function(*args, **kwargs)
+            for at, (function, args, kwargs) in enumerate(calls)
+        ]
+
+    def run_stacked(self, experts: StackedSet, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        results, modes = [], Modes.now()
+
+        def take_part(_: ExpertSet) -> None:
+            with modes.applied():
+                results.append(experts.call(args, kwargs))
+
+        self._round([experts], take_part)
+        return results[0]
+
+    def finish(self, value: Value) -> Value:
+        while self._round((), None):
+            pass
+        for fetched, version, name in self._fetched:
+            if version_of(fetched) != version:
+                raise refusal(
+                    self._label,
+                    f"it changes {name} in place, and has only a copy from that expert's rank",
+                    "Make that change inside the expert's `forward`",
+                )
+        self._is_over = True
+        if not self._anchors or not self._modes.grad:
+            return value
+        with self._modes.applied():
+            end = _End.apply(*self._anchors)
+            value, is_tied = anchored(value, [end])
+        if not is_tied:
+            self._loose.append(end)
+        return value
+
+    def watch(self, fetched: Tensor, name: str) -> None:
+        if not fetched.is_inference():
+            # It shares the count of changes, and then gives up the memory.
+            counter = fetched.detach()
+            counter.data = counter.new_empty(0)
+            self._fetched.append((counter, version_of(counter), name))
+
+    def refuse(self, cause: str, remedy: str) -> NoReturn:
+        error = refusal(self._label, cause, remedy)
+        if self._is_over or self._failure is not None:
+            raise error
+        self._failure = error
+        self._sets[0].channel.fail(self._label, error)
+
+    def _last_anchor(self) -> Tensor | None:
+        return self._anchors[-1] if self._anchors else None
+
+    def _put(self, *, stand_ins: bool) -> None:
+        for table, key, real, stand_in in self._slots:
+            table[key] = stand_in if stand_ins else real
+
+    def _round(self, ours: Any, take_part: Callable[[ExpertSet], None] | None) -> bool:
+        """Returns whether another rank brought a call to a set for which this one has none."""
+        if self._failure is not None:
+            raise self._failure  # The block may have caught it, but the ranks are out of step.
+        if self._is_over:
+            self.refuse(
+                "an expert is used after the method that reached it has returned",
+                "Use experts only while the block runs, and checkpoint the whole block or "
+                "`checkpoint(expert, rows)`",
+            )
+        if take_part is not None and checkpoint_hooks() not in (None, self._hooks):
+            self.refuse(
+                "it checkpoints code that runs stepwise, which one rank cannot repeat alone",
+                "Checkpoint the whole block, or write `checkpoint(expert, rows)`",
+            )
+        anyone = False
+        with self._exchanging():
+            for experts in self._sets:
+                if take_part is not None and experts in ours:
+                    take_part(experts)
+                else:
+                    anyone |= experts.exchange(after=self._last_anchor()).anyone
+        return anyone
+
+    @contextlib.contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        self._put(stand_ins=False)
+        try:
+            with self._modes.applied():
+                yield
+        except Exception as error:
+            self._failure = error
+            raise
+        finally:
+            self._put(stand_ins=True)
+
+    def _prepared(self, call: Call, modes: Modes, is_batch: bool) -> tuple[ListedSet, ExpertCall]:
+        function, args, kwargs = call
+        given = [function, *args, *kwargs.values()]
+        members = [member for member in map(member_of, given) if member is not None]
+        nested = sum(member_of(leaf) is not None for leaf in pytree.tree_leaves(given))
+        if nested != len(members) or any(member.number is None for member in members):
+            raise _StaysHere
+        errand = Run(modes)
+        if isinstance(function, Numbered):
+            experts, number = self._set_within(function.module), function.number
+            errand = RunNumbered(modes)
+        elif members:
+            experts, number = members[0].experts, members[0].number or 0
+        else:
+            raise _StaysHere
+        number = range(len(experts.placement.owners))[number]
+        if any(member.owner != experts.placement.owners[number] for member in members):
+            raise _StaysHere
+        if not modes.grad:
+            args, kwargs = pytree.tree_map_only(Tensor, _detached, (args, kwargs))
+        is_plain = len(members) == 1 and member_of(function) and not members[0].steps
+        # Only a batch may be joined with other ranks' rows: stepwise, each call is as it was.
+        if is_batch and is_plain and modes == self._modes:
+            return experts, (number, args, kwargs)
+        args = [self._portable(value, experts) for value in (function, *args)]
+        kwargs = {key: self._portable(value, experts) for key, value in kwargs.items()}
+        return experts, (number, (errand, *args), kwargs)
+
+    def _set_within(self, module: nn.Module) -> ListedSet:
+        for experts in self._sets:
+            if isinstance(experts, ListedSet) and experts.weights.module in module.modules():
+                return experts
+        raise _StaysHere
+
+    def _portable(self, value: Any, experts: ListedSet) -> Any:
+        if (member := member_of(value)) is not None:
+            return member.reference()
+        if not callable(value):
+            return value
+        block, at = self._block, experts.blocks.index(self._block)
+        if isinstance(value, FunctionType):
+            known = expert_code(block).get(name_of(value))
+            if known is not None and known.__code__ is value.__code__:
+                return OfBlock(at, name_of(value), is_code=True)
+        if isinstance(value, Numbered):
+            value = value.module
+        elif isinstance(value, nn.Module) and any(True for _ in named_tensors(value)):
+            raise _StaysHere  # Its state would change, and its gradient arise, on another rank.
+        for name, attribute in (*submodules(block).items(), *vars(block).items()):
+            if attribute is value:
+                return OfBlock(at, name)
+        if isinstance(value, nn.Module) or "<" in getattr(value, "__qualname__", ""):
+            raise _StaysHere
+        if isinstance(getattr(value, "__self__", None), nn.Module):
+            raise _StaysHere
+        return value
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor if member_of(tensor) else tensor.detach()
+
+
+def _received(result: Any, modes: Modes) -> Any:
+    if isinstance(result, Raised):
+        raise result.error
+    return result if modes.grad else pytree.tree_map_only(Tensor, Tensor.detach, result)
+
+
+class _End(torch.autograd.Function):
+    """Checkpointing stops recomputing at the last saved tensor, and starts when one is needed.
+    This one makes every rank repeat all its rounds, before any of them goes backward."""
+
+    @staticmethod
+    def forward(ctx: Any, *anchors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.anchors = len(anchors)
+        ctx.save_for_backward(anchors[-1].new_empty(0))
+        return anchors[-1].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[None, ...]:
+        _ = ctx.saved_tensors
+        return (None,) * ctx.anchors
