@@ -23,7 +23,7 @@ constexpr std::array<std::pair<std::string_view, double Memory::*>, 8> kParts{{
     {"kv_cache", &Memory::kv_cache},
 }};
 
-double real(std::int64_t number) { return static_cast<double>(number); }
+double as_double(std::int64_t number) { return static_cast<double>(number); }
 
 // One layer on one rank, in bytes. The head and the embedding count as layers too.
 struct Unit {
@@ -43,10 +43,10 @@ class Step {
         dims_(dims),
         workload_(workload),
         bytes_(compute_bytes(model, workload)),
-        narrowing_(bytes_ / real(model.element_bytes)),
-        tokens_(real(workload.tokens)),
+        narrowing_(bytes_ / as_double(model.element_bytes)),
+        tokens_(as_double(workload.tokens)),
         // A pipeline that alternates forward and backward passes has this many under way.
-        batches_(real(dims.pp - stage)),
+        batches_(as_double(dims.pp - stage)),
         has_head_(stage == dims.pp - 1) {
     const std::int64_t end = first_layer(model, stage + 1, dims.pp);
     for (std::int64_t i = first_layer(model, stage, dims.pp); i < end; ++i) {
@@ -56,7 +56,7 @@ class Step {
     embedding_ = dense_unit(stage == 0 ? model.bytes_before_layers : 0);
     head_ = dense_unit(has_head_ ? model.bytes_after_layers : 0);
     if (has_head_ && model.dimensions.vocabulary > 0) {
-      head_.kept = stream_bytes(real(model.hidden_size));
+      head_.kept = stream_bytes(as_double(model.hidden_size));
     }
     at_rest_.weights = embedding_.held + head_.held + sum(&Unit::held);
   }
@@ -75,34 +75,35 @@ class Step {
 
   // Tensor-parallel ranks each hold all of their group's tokens, except where `is_split`.
   [[nodiscard]] double tokens(bool is_split) const {
-    return tokens_ * (is_split ? 1 : real(dims_.tp));
+    return tokens_ * (is_split ? 1 : as_double(dims_.tp));
   }
 
   // A norm keeps its input in float32 and its result, and the next projection keeps its output.
   [[nodiscard]] double stream_bytes(double normed) const {
     const double each = stream_element_bytes();
     return tokens(dims_.sequence_parallel) * normed * (std::max(kFloatBytes, each) + each) +
-           tokens(false) * std::max(normed, real(model_.hidden_size)) * each;
+           tokens(false) * std::max(normed, as_double(model_.hidden_size)) * each;
   }
 
   // Under autocast the stream keeps the dtype of the weights.
   [[nodiscard]] double stream_element_bytes() const {
-    return workload_.shard_dense ? bytes_ : real(model_.element_bytes);
+    return workload_.shard_dense ? bytes_ : as_double(model_.element_bytes);
   }
 
   [[nodiscard]] double logit_count() const {
-    return has_head_ ? tokens(dims_.loss_parallel) * real(model_.dimensions.vocabulary) : 0;
+    return has_head_ ? tokens(dims_.loss_parallel) * as_double(model_.dimensions.vocabulary) : 0;
   }
 
   void add_weights(double bytes, bool is_sharded, std::int64_t shards, Unit& unit) const {
-    unit.held += bytes / (is_sharded ? real(shards) : 1);
+    unit.held += bytes / (is_sharded ? as_double(shards) : 1);
     if (is_sharded) unit.sharded += bytes;
     if (!is_sharded && narrowing_ < 1) unit.cast += bytes * narrowing_;
   }
 
   [[nodiscard]] Unit dense_unit(std::int64_t bytes) const {
     Unit unit;
-    add_weights(real(bytes) / real(dims_.tp), workload_.shard_dense, dims_.dp * dims_.cp, unit);
+    add_weights(as_double(bytes) / as_double(dims_.tp), workload_.shard_dense, dims_.dp * dims_.cp,
+                unit);
     return unit;
   }
 
@@ -111,12 +112,13 @@ class Step {
     add_weights(experts.bytes, workload_.shard_experts, dims_.stage_size() / dims_.ep, unit);
     const Widths& widths = layer.widths;
     const double wide = std::max(kFloatBytes, bytes_);
-    const double length = real(workload_.sequence_length.value_or(workload_.tokens * dims_.tp));
+    const double length =
+        as_double(workload_.sequence_length.value_or(workload_.tokens * dims_.tp));
     const double scores = workload_.eager_attention && !layer.is_recurrent
-                              ? tokens_ * real(model_.dimensions.heads) * length
+                              ? tokens_ * as_double(model_.dimensions.heads) * length
                               : 0;
     unit.input =
-        tokens(dims_.sequence_parallel) * real(model_.hidden_size) * stream_element_bytes();
+        tokens(dims_.sequence_parallel) * as_double(model_.hidden_size) * stream_element_bytes();
     unit.kept = stream_bytes(widths.stream_normed) + experts.kept +
                 tokens_ * (widths.inner * bytes_ + widths.inner_normed * (wide + bytes_)) +
                 scores * (bytes_ < wide ? wide + bytes_ : wide);
@@ -149,8 +151,8 @@ class Step {
 
   void infer() {
     Memory now = at_rest_;
-    now.kv_cache = real(workload_.cached_tokens.value_or(workload_.tokens)) * cached_layers_ *
-                   real(model_.dimensions.cached_width) * bytes_;
+    now.kv_cache = as_double(workload_.cached_tokens.value_or(workload_.tokens)) * cached_layers_ *
+                   as_double(model_.dimensions.cached_width) * bytes_;
     for (std::size_t i = 0; i < layers_.size(); ++i) {
       now.buffers = layers_[i].passing;
       now.gathered = gathered_forward(i) + layers_[i].cast;
@@ -241,15 +243,15 @@ double Memory::total() const {
 }
 
 double compute_bytes(const ModelSizes& model, const Workload& workload) {
-  return workload.mixed ? kHalfBytes : real(model.element_bytes);
+  return workload.mixed ? kHalfBytes : as_double(model.element_bytes);
 }
 
 void add_activations(const ModelSizes& model, const SizedBlock& sized, const Workload& workload,
                      double rows, ExpertShare& share) {
   // Autocast does not reach torch's grouped matrix product.
   const bool is_uncast = sized.block.form == RegionKind::kRouted && !workload.shard_experts;
-  const double bytes = is_uncast ? real(model.element_bytes) : compute_bytes(model, workload);
-  const double width = real(sized.block.routing.row_width);
+  const double bytes = is_uncast ? as_double(model.element_bytes) : compute_bytes(model, workload);
+  const double width = as_double(sized.block.routing.row_width);
   // A row is kept as it goes in and as it comes out, and is copied as it is put in order.
   share.kept += rows * bytes * (2 * width + sized.inner_width);
   const double passing = workload.inference ? std::max(5 * width, 2 * width + sized.inner_width)
