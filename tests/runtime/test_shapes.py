@@ -130,3 +130,15 @@ def _is_loud(folder, name):
 @pytest.mark.parametrize("name", LOUD)
 def test_what_stepwise_cannot_do_raises_on_every_rank(two_ranks, running, name):
     two_ranks.run(_is_loud, running, name)
+
+
+def _stored_source_runs(paths):
+    for path in paths:
+        stored = {"__name__": "stored"}
+        exec(compile(path.read_text(), "<stored>", "exec"), stored)
+        torch.manual_seed(0)
+        assert_matches_one_process(stored["Block"](), lambda m, r: m(tokens(r, 9 + r, 8)), steps=1)
+
+
+def test_source_that_was_stored_in_format_2_runs(two_ranks, repository):
+    two_ranks.run(_stored_source_runs, sorted(repository.glob("fixtures/formats/source-v2/*.py")))

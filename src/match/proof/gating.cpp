@@ -141,9 +141,15 @@ std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context)
   const std::size_t methods = pending.size();
   for (std::size_t i = 0; i < pending.size(); ++i) {
     const Flow flow(*pending[i].first);
-    const auto routes = [&](const Node& node) {
+    const auto is_gate = [&](const Node& node) {
       const std::string_view own = own_attribute(node, flow.function().receiver);
-      return own.empty() ? node.is("call") && called_name(node) == "topk" : set.is_gate(own);
+      return !own.empty() && set.is_gate(own);
+    };
+    // A gate that is only a weight, as in a recurrent cell, must show that it chooses.
+    const auto routes = [&](const Node& node) {
+      if (!node.is("call")) return call_of(node) != nullptr && is_gate(node);
+      return called_name(node) == "topk" || (is_one_of(called_name(node), {"softmax", "argmax"}) &&
+                                             find_node(node, is_gate) != nullptr);
     };
     const Derived routing(flow, context, routes, false, pending[i].second);
     if (const std::string_view role = role_in(set, flow, context, routing); !role.empty())
