@@ -119,8 +119,7 @@ def test_instances_share_one_wrapper_and_keep_their_own_placements(declared):
     assert declared.read().count("def _forward_impl") == 1
     assert '("a.0", "", "ep=R", "ep=R", "", ""),' in declared.read()
     assert '("b", "", "ep=S(0)", "ep=S(0)", "", ""),' in declared.read()
-    states = {block["class"]: block["state"] for block in declared.explain()["blocks"]}
-    assert states["Centre"] == "current"
+    assert b"Centre: current" in declared.ok("explain").stdout
 
 
 def test_instances_with_compute_functions_must_agree(declared):

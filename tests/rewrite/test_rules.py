@@ -20,7 +20,9 @@ def rule(repository):
 @pytest.fixture
 def unknown_family(project, blocks):
     source = blocks["guarded_loop.py"].replace("self.experts", "self.bank")
-    project.write(source.replace("self.gate(x).softmax(-1).topk(TOP)", "choose(x)"))
+    project.write(
+        source.replace("self.gate(x).softmax(-1).topk(TOP)", "choose(x)").replace("gate", "own")
+    )
 
 
 def test_a_rule_finds_what_the_built_in_ones_miss(project, rule, unknown_family):
