@@ -48,7 +48,7 @@ def test_format_2_stays_current_and_reverts(project, fixture):
 @pytest.mark.parametrize(
     "method",
     [
-        "def reset(self):\n        for expert in self.experts:\n            expert.reset_parameters()",
+        "def reset(self):\n        for e in self.experts:\n            e.reset_parameters()",
         "def first(self, x):\n        return self.experts[0][0](x).to(self.experts[0].dtype)",
     ],
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._compat.torch import pytree, version_of
 from .._errors import refusal
 from .._experts.listed_set import versioned
+from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
 from .calls import CHANGED_INPUT, SHARED_MEMORY, Calls
 from .rounds import Call, Numbered, Rounds
@@ -33,6 +34,7 @@ class Batch:
         self._rounds = rounds
         self._own = rounds if is_outermost else None
         self._pending: list[_Pending] = []
+        self._watch: LoopWatch | None = None
 
     @torch.compiler.disable
     def __enter__(self) -> Batch:
@@ -58,26 +60,31 @@ class Batch:
 
         # Containers are copied, since a later pass of the loop may change them.
         args, kwargs = pytree.tree_map_only(Tensor, note, (args, kwargs))
-        self._pending.append(_Pending((function, args, kwargs), versions, keep))
-
-    def skip(self, keep: Any) -> None:
-        """For a pass of the loop that calls no expert, and has a second half all the same."""
-        self._pending.append(_Pending(None, [], keep))
+        self._append(_Pending((function, args, kwargs), versions, keep))
 
     @torch.compiler.disable
-    def exchange(self, adding: Iterable[None] = ()) -> list[tuple[Any, Any]]:
+    def skip(self, keep: Any) -> None:
+        """For a pass of the loop that calls no expert, and has a second half all the same."""
+        self._append(_Pending(None, [], keep))
+
+    @torch.compiler.disable
+    def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:
         """Each result with what was kept for it. Consuming `adding` adds the calls."""
         for _ in adding:
             pass
         pending, self._pending = self._pending, []
         if any(version_of(t) != version for each in pending for t, version in each.versions):
             self._refuse(*CHANGED_INPUT)
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.before_exchange()
         calls = [each.call for each in pending if each.call is not None]
         if self._rounds is None:
             results = iter([function(*args, **kwargs) for function, args, kwargs in calls])
         else:
             results = iter(self._rounds.run_all(calls, is_batch=True))
-        return [(each.call and next(results), each.keep) for each in pending]
+        pairs = [(each.call and next(results), each.keep) for each in pending]
+        return iter(pairs) if watch is None else watch.second_halves(pairs)
 
     @torch.compiler.disable
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +93,7 @@ class Batch:
             return function(*args, **kwargs)
         return self._rounds.run(function, *args, **kwargs)
 
-    def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> list[tuple[Any, Any]]:
+    def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> Iterator[tuple[Any, Any]]:
         """For a method of format 1 that is called within rounds."""
         for expert, x, keep in calls:
             self.add(expert, x, keep=keep)
@@ -107,6 +114,13 @@ class Batch:
     @torch.compiler.disable
     def finish(self, value: Value) -> Value:
         return value if self._own is None else self._own.finish(value)
+
+    def _append(self, pending: _Pending) -> None:
+        if not self._pending and self._rounds is not None and self._rounds.checks is not None:
+            self._watch = watch_if_due(self._rounds.checks)
+        if self._watch is not None:
+            self._watch.added([tensor for tensor, _ in pending.versions], pending.keep)
+        self._pending.append(pending)
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:
         if self._rounds is None:

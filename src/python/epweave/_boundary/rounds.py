@@ -23,6 +23,7 @@ from .._errors import refusal
 from .._experts.expert_set import ExpertSet
 from .._experts.listed_set import ExpertCall, ListedSet
 from .._experts.stacked_set import StackedSet
+from .._probes.checks import SetChecks
 from .._sharding.weights import named_tensors
 from .errands import Modes, OfBlock, Raised, Run, RunNumbered
 from .expert_code import expert_code, name_of
@@ -72,6 +73,13 @@ class Rounds:
             if isinstance(each, ListedSet)
             for table, key, stand_in in stand_ins_for(self, each)
         ]
+
+    @property
+    def checks(self) -> SetChecks | None:
+        """For watching a batched loop. A watch can keep out of only one list of stand-ins."""
+        first = self._sets[0]
+        is_one_list = len(self._sets) == 1 and type(first.weights.module) is nn.ModuleList
+        return first.checks if is_one_list else None
 
     def open(self) -> None:
         for each in self._sets:
