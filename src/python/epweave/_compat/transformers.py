@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -54,6 +56,19 @@ def use_eager_attention(config: Any) -> None:
 def copies_weights_for_each_row(experts: nn.Module) -> bool:
     configs = (vars(module).get("config") for module in experts.modules())
     return any(getattr(each, "_experts_implementation", None) == "batched_mm" for each in configs)
+
+
+@defined_in("transformers.configuration_utils", versions=">=5")
+@contextlib.contextmanager
+def grouping_rows(experts: nn.Module) -> Iterator[None]:
+    """For one that `copies_weights_for_each_row`: has it read each expert's weights once."""
+    configs = {id(c): c for m in experts.modules() if (c := vars(m).get("config")) is not None}
+    with contextlib.ExitStack() as stack:
+        for config in configs.values():
+            if getattr(config, "_experts_implementation", None) == "batched_mm":
+                stack.callback(setattr, config, "_experts_implementation_internal", "batched_mm")
+                config._experts_implementation_internal = "grouped_mm"
+        yield
 
 
 @defined_in("transformers.configuration_utils", versions=">=5")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._compat.torch import without_dispatch_modes
+from .._compat.transformers import copies_weights_for_each_row, grouping_rows
 from .._dispatch.all_to_all import DispatchMetadata, Splits, combine, dispatch
 from .._dispatch.anchors import anchored
 from .._dispatch.exchange import CombineResult, Reply, ReplySpec, Spec, TokenChunk
@@ -43,6 +44,7 @@ class StackedSet(ExpertSet):
     def __init__(self, kind: str, *args: Any) -> None:
         super().__init__(*args)
         self.kind = kind
+        self._was_grouped = not copies_weights_for_each_row(self.weights.module)
         self._probed: list[tuple[object, Probed]] = []
         self._strays: set[tuple[CallSignature, int]] = set()
         self._served: set[CallSettings] = set()
@@ -293,6 +295,12 @@ class StackedSet(ExpertSet):
         return checked_call(functools.partial(self.run_local, self._module_opened), call)
 
     def _module_opened(self, *args: Any, **kwargs: Any) -> Any:
+        # `generate` may switch to a kernel for a few tokens, while another rank sends a prompt.
+        if self.channel.generating and self._was_grouped:
+            tensors = (v for v in (*args, *kwargs.values()) if isinstance(v, Tensor) and v.dim())
+            if max(tensor.shape[:-1].numel() for tensor in tensors) > self.weights.count:
+                with grouping_rows(self.weights.module):
+                    return self.weights.call(args, kwargs)
         return self.weights.call(args, kwargs)
 
     def _call_in_view(

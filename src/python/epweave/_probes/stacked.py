@@ -6,6 +6,7 @@ tried again with gradients when they are first needed, and whenever the batch ha
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +22,7 @@ from .._routing.noise import Noise
 from .._routing.routed import Routed
 from .._routing.signature import Arguments, CallSignature, Counts, UnsupportedCallError
 from .checks import SetChecks
+from .comparing import unmoved
 from .probe_modules import MOST_ELEMENTS, is_out_of_memory, without_side_effects
 from .trial import Trial
 
@@ -195,7 +197,8 @@ def _complete(trial: Trial, candidate: CallSignature) -> tuple[CallSignature, st
     ]
     crowd = max([_CROWD, *(2 * limit + 2 for limit in limits)])
     cause = "its result has no row for each token"
-    for signature in candidate.completions(trial.noise, trial.tokens, trial.whole()):
+    same = functools.partial(unmoved, module=trial.weights.module)
+    for signature in candidate.completions(trial.noise, trial.tokens, trial.whole(), same):
         calls = _samples(trial, signature, crowd)
         cause = _CHANGES
         if trial.agrees(signature, calls, rounds=2) and trial.ignores_other_rows(signature, calls):

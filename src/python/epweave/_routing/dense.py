@@ -22,6 +22,7 @@ from .signature import (
     Permutation,
     Role,
     Run,
+    Same,
     by_local_expert,
     by_rank,
     combinations,
@@ -61,7 +62,9 @@ class ExpertMajor(CallSignature):
             for a in self.having(Role.TOKEN)
         }
 
-    def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[CallSignature]:
+    def completions(
+        self, noise: Noise, tokens: int, run: Run, same: Same
+    ) -> Iterator[CallSignature]:
         call = self.sample(noise, tokens, crowded=False)
         result = run(call)
         yield from (replace(self, output=output) for output in self.outputs(call, result))
@@ -108,7 +111,9 @@ class Broadcast(CallSignature):
             a.key: a.shaped(self.made_up(noise, a, tokens), 2) for a in self.sent
         }
 
-    def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[CallSignature]:
+    def completions(
+        self, noise: Noise, tokens: int, run: Run, same: Same
+    ) -> Iterator[CallSignature]:
         call = self.sample(noise, tokens, crowded=False)
         result = run(call)
         for output in self.outputs(call, result):

@@ -29,6 +29,7 @@ from .signature import (
     Permutation,
     Role,
     Run,
+    Same,
     UnsupportedCallError,
     combinations,
     counts_by_rank,
@@ -100,13 +101,15 @@ class Routed(CallSignature):
         index = index.reshape(tokens, *self.index.tail).to(self.index.dtype)
         return call | {self.index.key: self.index.shaped(index, 2)}
 
-    def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[CallSignature]:
+    def completions(
+        self, noise: Noise, tokens: int, run: Run, same: Same
+    ) -> Iterator[CallSignature]:
         call = self.sample(noise, tokens, crowded=False)
         result = run(call)
         unmasked = []
         for argument in self.having(Role.COLUMN):
             weights = call[argument.key]
-            if not torch.allclose(run(call | {argument.key: weights + (weights == 0)}), result):
+            if not same(run(call | {argument.key: weights + (weights == 0)}), result):
                 unmasked.append(argument.key)
         outputs = list(self.outputs(call, result))
         if unsummed := [o for o in outputs if len(o.tail) > 1 and o.tail[0] == self.top_k]:

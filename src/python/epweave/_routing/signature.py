@@ -18,6 +18,7 @@ from .rows import Reordering
 
 Arguments = dict[int | str, Any]  # Arguments by position or keyword.
 Run = Callable[[Arguments], Tensor]  # Calls the module on one rank's slice.
+Same = Callable[[Tensor, Tensor], bool]  # Whether two of its results differ only by rounding.
 Origins = list[tuple[int, int, Tensor]]  # An expert, a line of counts, and their rows' numbers.
 # For each rank, or each sender: its number of rows, and then the tokens for each of that rank's
 # experts. The first is less than the sum of the rest where a row goes to several experts.
@@ -97,7 +98,9 @@ class CallSignature(abc.ABC):
         """A made-up call that uses every expert, or, if crowded, piles its rows on a few."""
 
     @abc.abstractmethod
-    def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[CallSignature]:
+    def completions(
+        self, noise: Noise, tokens: int, run: Run, same: Same
+    ) -> Iterator[CallSignature]:
         """This signature with each `output` that fits what the unsliced module does."""
 
     @abc.abstractmethod

@@ -21,6 +21,7 @@ from .signature import (
     Permutation,
     Role,
     Run,
+    Same,
     UnsupportedCallError,
     by_local_expert,
     by_rank,
@@ -55,7 +56,9 @@ class Sorted(CallSignature):
             call[argument.key] = self.made_up(noise, argument, sum(counts))
         return call
 
-    def completions(self, noise: Noise, tokens: int, run: Run) -> Iterator[CallSignature]:
+    def completions(
+        self, noise: Noise, tokens: int, run: Run, same: Same
+    ) -> Iterator[CallSignature]:
         call = self.sample(noise, tokens, crowded=False)
         return (replace(self, output=output) for output in self.outputs(call, run(call)))
 
