@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from long_methods import chained_calls, many_loops
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("EPWEAVE_BINARY", str(REPOSITORY / "build/release/src/cli/epweave"))
 PEERS = ["ast-grep-cli", "libcst"]
@@ -149,6 +151,15 @@ def main():
             folder,
             turns,
         )
+        for title, make, count in (
+            ("chained calls of unknown functions in a loop", chained_calls, 90),
+            ("loops in a method", many_loops, 30),
+        ):
+            (folder / "one.py").write_text(make(count))
+            (folder / "ten.py").write_text(make(10 * count))
+            growth(
+                f"Ten times {count} {title}", [*ours, "one.py"], [*ours, "ten.py"], folder, turns
+            )
 
 
 if __name__ == "__main__":

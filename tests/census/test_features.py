@@ -1,6 +1,7 @@
 """What transformers adds around a model: generate, experts implementations and checkpointing."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -58,6 +59,25 @@ def _implementation(folder, name):
 @pytest.mark.parametrize("name", ["eager", "batched_mm", "grouped_mm"])
 def test_each_experts_implementation(release, folder, name):
     release("5.17").ranks.run(_implementation, folder, name)
+
+
+def _rows_given_to_batched_mm():
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    model, real = _model(), ALL_EXPERTS_FUNCTIONS["batched_mm"]
+    model.set_experts_implementation("batched_mm")
+    ALL_EXPERTS_FUNCTIONS["batched_mm"] = spy = mock.Mock(side_effect=real)
+    try:
+        _run(epweave.parallelize(model), dist.get_rank())
+    finally:
+        del ALL_EXPERTS_FUNCTIONS["batched_mm"]
+    own = set(model.modules())
+    rows = {len(call.args[1]) for call in spy.call_args_list if call.args[0] not in own}
+    assert rows == {2}
+
+
+def test_a_probe_does_not_copy_weights_for_each_row(release):
+    release("5.17").ranks.run(_rows_given_to_batched_mm)
 
 
 def _checkpointed(reentrant):

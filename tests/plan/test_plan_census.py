@@ -92,7 +92,9 @@ def test_the_plan_is_that_of_the_real_model(built, plan, release, folder):
 @pytest.mark.parametrize("folder", COMMON)
 def test_the_config_alone_gives_a_close_estimate(built, run_epweave, release, folder):
     truth = json.loads((built / release / folder / "truth.json").read_text())
-    done = run_epweave("plan", built / release / folder, "--ep", "2", env={"PATH": ""})  # No Python.
+    done = run_epweave(
+        "plan", built / release / folder, "--ep", "2", env={"PATH": ""}
+    )  # No Python.
     assert done.returncode == 0
     assert b"warning EP510" in done.stderr
     blocks, parameters = done.stdout.decode().replace(",", "").splitlines()[:2]

@@ -1,6 +1,10 @@
 """Blocks aimed at what epweave assumes. Each is right, or loud about the real cause."""
 
 import cases
+import pytest
+import torch
+
+import epweave
 
 # What each case must say. Any other must be right, or refused by `rewrite`.
 SAID = {
@@ -31,3 +35,15 @@ def test_case(two_ranks, binary, case):
         assert SAID[case.name] in text, kind
     else:
         assert kind in (cases.RIGHT, cases.REFUSED), text
+
+
+def _in_memory(folder):
+    torch.manual_seed(0)
+    model = epweave.parallelize(cases.load(folder).Block())
+    with pytest.warns(epweave.ExpertParallelWarning, match=r"model.py:\d+, the code before"):
+        model(torch.randn(5, 8))
+
+
+def test_a_loop_that_was_rewritten_in_memory_is_watched_too(two_ranks, binary):
+    original, _ = cases.Case("exactness", "helper_other_file_stateful_pair").folders(binary)
+    two_ranks.run(_in_memory, original)

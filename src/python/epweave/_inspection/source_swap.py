@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib.machinery
+import importlib.util
+import io
 import json
+import linecache
 import re
 import subprocess
 import sysconfig
@@ -33,6 +36,9 @@ class SourceSwap:
             text = self._text_for(this.path)
             if text is None:
                 return from_disk(this, name)
+            # Tracebacks and the runtime's checks must read the text that runs.
+            lines = io.StringIO(importlib.util.decode_source(text)).readlines()
+            linecache.cache[this.path] = len(text), None, lines, this.path
             return compile(text, this.path, "exec", dont_inherit=True)
 
         loader.get_code = get_code  # type: ignore[method-assign, assignment]

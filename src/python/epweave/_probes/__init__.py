@@ -1,1 +1,1 @@
-"""Tests a copy of the user's experts, without other ranks, for what sharding relies on."""
+"""Tests a copy of the user's experts for what sharding relies on, and watches their real calls."""

@@ -147,7 +147,8 @@ def _calls(node: ast.AST, method: str) -> bool:
 
 
 def _spans(node: Any, line: int) -> bool:
-    return bool(node.lineno <= line <= node.end_lineno)
+    """By its parts: in code that was rewritten in memory, a statement's own end is not known."""
+    return any(getattr(part, "lineno", None) == line for part in ast.walk(node))
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import linecache
+import tokenize
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -13,6 +16,9 @@ from typing import Any
 _METADATA = frozenset(("dtype", "device", "is_cuda", "ndim", "requires_grad"))
 _MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "add", "update", "clear"))
 _REPORTS = frozenset(("print", "debug", "info", "warning", "warning_once", "warn", "error"))
+
+# The source of functions that were compiled from a tree, and that no file holds.
+DEFINITIONS: weakref.WeakKeyDictionary[CodeType, ast.FunctionDef] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -53,15 +59,18 @@ def names_of(code: CodeType, _file: str) -> Names:
 
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     """With the line numbers of its file."""
+    if code in DEFINITIONS:
+        return DEFINITIONS[code]
+    first = code.co_firstlineno
     try:
-        lines, first = inspect.getsourcelines(code)
+        lines = inspect.getblock(linecache.getlines(code.co_filename)[first - 1 :])
         # Under an `if`, an indented definition parses without its strings being changed.
         indented = lines[0][:1].isspace()
         found: Any = ast.parse("if 1:\n" * indented + "".join(lines)).body[0]
-    except (OSError, TypeError, SyntaxError, ValueError, IndexError):
+    except (SyntaxError, ValueError, IndexError, tokenize.TokenError):
         return None
     found = found.body[0] if indented else found
-    if not isinstance(found, ast.FunctionDef):
+    if not isinstance(found, ast.FunctionDef) or found.name != code.co_name:
         return None
     return ast.increment_lineno(found, first - 1 - indented)
 

@@ -77,6 +77,7 @@ def structure_key(root: nn.Module) -> tuple[Any, ...]:
                 (name, _frozen(value))
                 for name, value in vars(module).items()
                 if name not in _MODULE_STATE and name != "forward"
+                if not name.startswith(("_ep_", "__"))  # Marks of ours, and of torch's wrappers.
             ),
         )
         for path, _, module in walk(root)

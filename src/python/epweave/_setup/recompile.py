@@ -15,6 +15,8 @@ from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from .._probes.names import DEFINITIONS
+
 Scope = ast.Module | ast.ClassDef
 Replacement = tuple[FunctionType, FunctionType]  # A live function, and what takes its place.
 
@@ -100,6 +102,7 @@ class Recompiled:
         for node in generated:
             # The last is the generated one, since it was put after the original.
             code = self._new_codes[_key(node)][-1]
+            DEFINITIONS[code] = node
             closure = tuple(cells[name] for name in code.co_freevars)
             if node.name in found:
                 original = found[node.name]

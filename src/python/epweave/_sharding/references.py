@@ -45,9 +45,9 @@ class RemoteWeight(nn.Parameter):
         leaves = pytree.tree_leaves((args, kwargs))
         weight = next(leaf for leaf in leaves if isinstance(leaf, cls))
         error = ExpertParallelError(weight.message)
-        if weight.channel is None:
-            raise error
-        weight.channel.fail("", error, wait=False)  # Its owner goes on, and must hear of this.
+        if weight.channel is not None:  # Its owner goes on, and must hear of this.
+            weight.channel.fail("", error, wait=False)
+        raise error
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _remote_weight, (self.message, self.dtype, self.requires_grad)
