@@ -1,6 +1,5 @@
 """Fine-tunes a transformers MoE model on a text file, and saves an ordinary checkpoint.
 
-    epweave rewrite PATH/TO/modeling_granitemoe.py
     torchrun --nproc-per-node 2 finetune.py ibm-granite/granite-3.1-1b-a400m-instruct text.txt out
 
 Run it again with more --steps to resume, on any number of ranks. Afterwards stock transformers
@@ -53,7 +52,6 @@ def main():
         batch = sequences[(step * world + rank) % len(sequences)][None]
         loss = model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
-        epweave.reduce_gradients(model)
         norm = epweave.clip_grad_norm_(model, 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -6,7 +6,15 @@ import subprocess
 import pytest
 from ranks import Ranks
 
-_PRELOAD = ["pytest", "parity", "peft"]
+_PRELOAD = [
+    "pytest",
+    "parity",
+    "peft",
+    "epweave.integrations.lightning",
+    "epweave.integrations.transformers",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+]
+_TRL = ["trl.trainer.dpo_trainer", "trl.trainer.sft_trainer"]
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +28,7 @@ def small_models(repository, binary, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two(small_models):
-    with Ranks(2, [small_models], _PRELOAD) as ranks:
+    with Ranks(2, [small_models], [*_PRELOAD, *_TRL]) as ranks:
         yield ranks
 
 

@@ -1,5 +1,7 @@
 """Stock PEFT on the experts of a parallel model, against stock PEFT on one process."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -46,8 +48,6 @@ def _train(model, ranks):
     for _ in range(3):
         optimizer.zero_grad()
         (sum(loss_of(model(_ids(rank))) for rank in ranks) / len(ranks)).backward()
-        if len(ranks) == 1:
-            epweave.reduce_gradients(model)
         optimizer.step()
 
 
@@ -113,6 +113,56 @@ def test_ranks_with_one_expert_and_with_none(four, tmp_path, when, transposed):
 def test_all_linear_names_the_experts_of_every_rank(two, tmp_path):
     """With few layers, PEFT keeps the full names that it found."""
     two.run(_round_trip, tmp_path, "listed", "after", experts=2, layers=1)
+
+
+def _loaded(folder, kind, when):
+    reference = _adapted(_base(kind), kind)
+    if dist.get_rank() == 0:
+        reference.save_pretrained(folder)
+    dist.barrier()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*adapter keys")
+        if when == "before":
+            model = epweave.parallelize(_reloaded(folder, _base(kind)))
+        else:
+            model = _reloaded(folder, epweave.parallelize(_base(kind)))
+        _assert_same_output(model, reference)
+        model.load_adapter(folder, "second", low_cpu_mem_usage=when == "before")
+    model.set_adapter("second")
+    _assert_same_output(model, reference)
+    epweave.save_pretrained(model, folder / "both")
+    _assert_same_weights(_reloaded(folder / "both/second", _base(kind)), reference)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", TARGETS)
+def test_loading_an_ordinary_adapter(two, tmp_path, kind, when):
+    two.run(_loaded, tmp_path, kind, when)
+
+
+def _fully_sharded(folder, when):
+    from epweave._checkpoints.adapters import load_adapters
+
+    def make():
+        model = epweave.parallelize(_base("stacked"), ep_size=2)
+        if when == "before":
+            return epweave.fully_shard(_adapted(model, "stacked"))
+        return _adapted(epweave.fully_shard(model), "stacked")
+
+    model = make()
+    epweave.save_pretrained(model, folder / "start")
+    reference = _reloaded(folder / "start", _base("stacked"))
+    _train(model, [dist.get_rank()])
+    _train(reference, range(dist.get_world_size()))
+    epweave.save_pretrained(model, folder / "end")
+    _assert_same_weights(_reloaded(folder / "end", _base("stacked")), reference)
+    load_adapters(model := make(), folder / "end")
+    _assert_same_output(model, reference)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_under_fully_shard(four, tmp_path, when):
+    four.run(_fully_sharded, tmp_path, when)
 
 
 def _distinct(folder, kind):

@@ -1,4 +1,4 @@
-"""Saves a parallel model's PEFT adapters as PEFT would save those of the whole model."""
+"""Saves and loads a parallel model's PEFT adapters, in the files that PEFT has for the whole."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def save_adapters(model: Any, folder: Path) -> None:
     """Collective. Only the adapters travel, and rank 0 writes them."""
     layout = ParallelModel.of(model).layout
     with layout.failing_together("save_pretrained"):
-        places = adapter_folders(model)
+        places = _places(model)
         state = local_state(model)
         # PEFT would gather a DTensor itself, and knows nothing of experts.
         offered = {k: torch.empty(1) if isinstance(v, DTensor) else v for k, v in state.items()}
@@ -58,7 +58,25 @@ def save_adapters(model: Any, folder: Path) -> None:
                 draft.discard()
 
 
-def adapter_folders(model: Any) -> dict[str, str]:
+def load_adapters(model: Any, folder: Path) -> None:
+    """Fills the adapters that the model already has. Collective."""
+    peft = importlib.import_module("peft")
+    with ParallelModel.of(model).layout.failing_together(str(folder)):
+        for name, place in _places(model).items():
+            if not (path := folder / place / WEIGHTS).is_file():
+                raise refusal(str(path), "there is no such file", "Give a checkpoint of this model")
+            stored = importlib.import_module("safetensors.torch").load_file(path)
+            result = peft.set_peft_model_state_dict(model, stored, name)
+            missing = [key for key in result.missing_keys if name in key.split(".")]
+            if misfits := [*missing, *result.unexpected_keys]:
+                raise refusal(
+                    str(path),
+                    f"only one of it and the model has `{misfits[0]}`",
+                    "Add adapters with the settings that they had when they were saved",
+                )
+
+
+def _places(model: Any) -> dict[str, str]:
     """Each adapter that is saved, and where, relative to the checkpoint."""
     if _is_peft_model(model):
         return {name: "" if name == "default" else name for name in model.peft_config}

@@ -26,6 +26,7 @@ from .._sharding.listed_weights import PARAMETER_LISTS, ListedWeights
 from .._sharding.weights import named_tensors
 from .adapters import follow_adapters
 from .stock_saving import guard_save_pretrained
+from .stock_trainers import check_who_evaluates, check_who_wraps
 
 _REDUCED = "_ep_reduced"  # On a DDP that has been kept from the experts: what it does average.
 _SHOWN = "_ep_fully_sharded"  # On experts that FSDP2 shards over their replicas only.
@@ -58,6 +59,7 @@ def show_to_fsdp(sets: Sequence[ExpertSet]) -> None:
 
 def check_wrappers(label: str, sets: Sequence[ExpertSet]) -> None:
     """On each call, for a wrapper that took the experts all the same."""
+    check_who_evaluates(sets)
     ddp = running_ddp()
     if ddp is not None and _REDUCED not in vars(ddp):
         raise _wrapped_too_early(label)
@@ -101,6 +103,7 @@ def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     follow_adapters(parent, name, child)
     guard_save_pretrained(parent, child)
     if isinstance(parent, DistributedDataParallel) and is_parallel(child):
+        check_who_wraps(child)
         _prepare(parent, child)
 
 

@@ -1,0 +1,1 @@
+"""Expert parallelism in other libraries' trainers. Each module imports the library of its name."""

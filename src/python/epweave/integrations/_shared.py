@@ -1,0 +1,95 @@
+"""What every trainer does to a model and its optimizers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._checkpoints.training_state import TrainingState
+from .._errors import refusal
+from .._parallel_model import ParallelModel, is_parallel
+from .._ranks.replicas import copy_from_first_rank
+from .._setup.parallelize import parallelize
+from .._setup.plan import Plan, PlanSource
+from .._sharding.weights import named_tensors
+
+# With this word in its name, a stock Trainer fails on resuming, and does not start afresh.
+OPTIMIZER_STATE = "optimizer_state"
+
+
+@dataclass(frozen=True)
+class Settings:
+    label: str
+    ep_size: int | None
+    plan: PlanSource | None
+
+    def apply(self, model: nn.Module) -> None:
+        """Makes the model parallel if it is not yet, and alike on all ranks. Collective."""
+        plan = None if self.plan is None else Plan.read(self.plan)
+        if plan is not None and max(plan.sizes.get("tp", 1), plan.sizes.get("pp", 1)) > 1:
+            raise self._needs_whole_batches()
+        if not is_parallel(model):
+            parallelize(model, self.ep_size, plan=self.plan)
+            return
+        parallel = ParallelModel.of(model)
+        layout = parallel.layout
+        if layout.tensor is not None or layout.pipelined:
+            raise self._needs_whole_batches()
+        for wanted in (self.ep_size, plan and plan.ep_size):
+            if wanted not in (None, layout.channel.size):
+                raise refusal(
+                    self.label,
+                    f"it is given ep_size={wanted}, and the model is already parallel with "
+                    f"ep_size={layout.channel.size}",
+                    "State the size once",
+                )
+        # As DDP would, for a head or an adapter that was added since.
+        shards = parallel.local_shards()
+        dense = [tensor.data for _, tensor in named_tensors(model) if id(tensor) not in shards]
+        plain = [tensor for tensor in dense if type(tensor) is Tensor and not tensor.is_meta]
+        copy_from_first_rank(self.label, plain, layout.data)
+
+    def _needs_whole_batches(self) -> Exception:
+        return refusal(
+            self.label,
+            "it gives each rank a batch of its own, which tensor and pipeline parallelism forbid",
+            "Plan with --tp 1 --pp 1, or write the loop yourself",
+        )
+
+
+def save_optimizers(
+    model: nn.Module, optimizers: Sequence[Optimizer], folder: str | os.PathLike[str]
+) -> None:
+    """Each rank writes its own part, under keys that do not depend on the layout. Collective."""
+    state = TrainingState(model, *optimizers).state_dict()
+    dcp.save(_without_weights(state), checkpoint_id=folder)
+
+
+def load_optimizers(
+    model: nn.Module, optimizers: Sequence[Optimizer], folder: str | os.PathLike[str]
+) -> None:
+    if not Path(folder, ".metadata").is_file():
+        raise refusal(
+            str(folder),
+            "the optimizer's state is not there",
+            "Resume from a checkpoint that one of epweave's trainers wrote, in a folder that all "
+            "ranks share. From any other, load only the weights",
+        )
+    training = TrainingState(model, *optimizers)
+    state = training.state_dict()
+    stored = _without_weights(state)
+    dcp.load(stored, checkpoint_id=folder)
+    state.update(stored)
+    training.load_state_dict(state)
+
+
+def _without_weights(state: dict[str, Any]) -> dict[str, Any]:
+    """A trainer stores those in its usual form, and under LoRA most of them not at all."""
+    return {key: value for key, value in state.items() if not key.startswith("model.")}

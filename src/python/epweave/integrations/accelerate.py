@@ -1,0 +1,245 @@
+"""An `Accelerator` that trains mixture-of-experts models expert-parallel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import accelerate
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._checkpoints.saving import save_pretrained
+from .._checkpoints.state import full_state_dict
+from .._compat.trainers import prepared_loaders, prepared_models, prepared_optimizers
+from .._errors import ExpertParallelError, NoExpertsError, refusal
+from .._guards.generation import join
+from .._guards.wrappers import unwrapped
+from .._parallel_model import ParallelModel, is_parallel
+from .._setup.plan import PlanSource
+from .._training.clipping import clip_grad_norm_
+from .._training.gradients import no_sync, reduce_gradients
+from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, save_optimizers
+
+__all__ = ["Accelerator"]
+
+
+class Accelerator(accelerate.Accelerator):
+    """`prepare` parallelizes each model that has experts, and treats any other as usual.
+
+    A parallel model is not wrapped in DDP. All ranks must call the methods that save and load.
+    """
+
+    def __init__(
+        self, *args: Any, ep_size: int | None = None, plan: PlanSource | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._start(Settings("Accelerator", ep_size, plan))
+
+    @classmethod
+    def _take_over(cls, stock: Any, settings: Settings) -> Accelerator:
+        """For a trainer that makes its own, and has already handed out its methods."""
+        stock.__class__ = cls
+        ours: Accelerator = stock
+        ours._start(settings)
+        return ours
+
+    def _start(self, settings: Settings) -> None:
+        self._settings = settings
+        self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._deferred: list[nn.Module] = []
+        self._dropped: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._no_experts: ExpertParallelError | None = None
+        kind = self.distributed_type.value
+        if not kind.startswith(("NO", "MULTI_")) or self.parallelism_config is not None:
+            raise refusal(
+                settings.label,
+                "it does not work with accelerate's FSDP, DeepSpeed, XLA or parallelism_config",
+                "Turn that off. To shard the dense weights, call epweave.fully_shard on the model",
+            )
+        started = dist.get_world_size() if dist.is_initialized() else os.getenv("WORLD_SIZE", "1")
+        if int(started) != self.num_processes:
+            raise refusal(
+                settings.label,
+                f"{started} processes were started, and accelerate runs each of them alone",
+                "On CPUs, pass use_cpu=True to TrainingArguments, or cpu=True to Accelerator",
+            )
+        if not dist.is_initialized():  # One process takes the same path, and the same checkpoints.
+            backend = dist.get_default_backend_for_device(self.device)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def _parallelize(self, model: nn.Module) -> None:
+        before = list(model.parameters())
+        self._settings.apply(model)
+        kept = {id(parameter) for parameter in model.parameters()}
+        self._dropped.update({id(p): p for p in before if id(p) not in kept})
+        # Later models, such as a reference, get the layout of the first.
+        size = ParallelModel.of(model).layout.channel.size
+        self._settings = replace(self._settings, ep_size=size)
+
+    def _parallel(self) -> list[nn.Module]:
+        return [model for model in prepared_models(self) if is_parallel(model)]
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        try:
+            self._parallelize(model)
+        except NoExpertsError as error:
+            self._no_experts = error
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        if not evaluation_mode:
+            self._trained.add(model)
+        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+        self._fit_optimizers()
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        self._fit_optimizers()
+        return prepared
+
+    def _fit_optimizers(self) -> None:
+        """One that was made for the whole model would keep other ranks' experts in memory."""
+        shards = [s for m in self._parallel() for s in ParallelModel.of(m).local_shards().values()]
+        for optimizer in prepared_optimizers(self):
+            for group in optimizer.param_groups:
+                kept = [id(parameter) not in self._dropped for parameter in group["params"]]
+                for key in {"params", "param_names"} & group.keys():
+                    group[key] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
+            for parameter in list(self._dropped.values()):
+                optimizer.state.pop(parameter, None)
+            for shard in shards:
+                state = optimizer.state.get(shard.tensor, {})
+                for name, value in state.items():
+                    if isinstance(value, Tensor) and value.shape == shard.full_shape:
+                        state[name] = shard.cut(value)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        if not is_parallel(model):
+            with super().no_sync(model):
+                yield
+            return
+        self._deferred.append(model)
+        try:
+            with no_sync(model):
+                yield
+        finally:
+            self._deferred.pop()
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self._no_experts is not None and not self._parallel():
+            raise self._no_experts
+        super().backward(loss, **kwargs)
+        deferred = {module for model in self._deferred for module in model.modules()}
+        for model in self._parallel():
+            if model in self._trained and model not in deferred:
+                reduce_gradients(model)  # For what lies outside the part that was parallelized.
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        parameters = list(parameters)
+        models = [m for m in self._parallel() if m in self._trained]
+        if not models:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        self.unscale_gradients()
+        return clip_grad_norm_(_joined(models), max_norm, norm_type, parameters=parameters)
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(
+        self, joinables: list[Any], even_batches: bool | None = None
+    ) -> Iterator[None]:
+        """For a parallel model, the passes must be without gradients."""
+        others = [j for j in joinables if not (isinstance(j, nn.Module) and is_parallel(j))]
+        with contextlib.ExitStack() as stack:
+            if others:
+                stack.enter_context(super().join_uneven_inputs(others, even_batches))
+            for loader in prepared_loaders(self) if even_batches is not None else ():
+                sampler = loader.batch_sampler
+                if hasattr(sampler, "even_batches"):
+                    stack.callback(setattr, sampler, "even_batches", sampler.even_batches)
+                    sampler.even_batches = even_batches
+            for model in joinables:
+                if model not in others:
+                    stack.enter_context(join(model))
+            yield
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """Of a parallel model: the whole on the main process, and nothing on the others."""
+        if not is_parallel(model):
+            return super().get_state_dict(model, unwrap)
+        return full_state_dict(model)
+
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: str | os.PathLike[str],
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        if is_parallel(model) and safe_serialization:
+            limit = accelerate.utils.convert_file_size_to_int(max_shard_size)
+            save_pretrained(model, save_directory, max_shard_bytes=limit)
+        else:
+            super().save_model(model, save_directory, max_shard_size, safe_serialization)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        if self.project_configuration.save_on_each_node:
+            raise needs_a_shared_folder(self._settings.label)
+        with self._withholding_optimizers() as optimizers:
+            folder = super().save_state(*args, **kwargs)
+        if optimizers:
+            save_optimizers(_joined(prepared_models(self)), optimizers, folder / OPTIMIZER_STATE)
+        self.wait_for_everyone()
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.setdefault("map_location", "cpu")  # The whole model may not fit on a device.
+        found: list[str] = []
+
+        def before_loading(models: list[Any], folder: str) -> None:
+            found.append(folder)
+            models[:] = [_loader(model) if is_parallel(model) else model for model in models]
+
+        watching = self.register_load_state_pre_hook(before_loading)
+        with watching, self._withholding_optimizers() as optimizers:
+            super().load_state(*args, **kwargs)
+        if optimizers:
+            folder = Path(found[0], OPTIMIZER_STATE)
+            load_optimizers(_joined(prepared_models(self)), optimizers, folder)
+
+    @contextlib.contextmanager
+    def _withholding_optimizers(self) -> Iterator[list[Any]]:
+        """accelerate would store the main process's state for all."""
+        listed = prepared_optimizers(self)
+        withheld = list(listed) if self._parallel() else []
+        del listed[: len(withheld)]
+        try:
+            yield [optimizer.optimizer for optimizer in withheld]
+        finally:
+            listed[:0] = withheld
+
+
+def needs_a_shared_folder(label: str) -> Exception:
+    return refusal(
+        label,
+        "save_on_each_node is set, and no node has all the experts",
+        "Unset it, and save to a folder that all ranks share",
+    )
+
+
+def _loader(model: nn.Module) -> Any:
+    """safetensors looks through a model's state for ties, and fails on FSDP2's shards."""
+    return SimpleNamespace(state_dict=dict, load_state_dict=unwrapped(model).load_state_dict)
+
+
+def _joined(models: list[nn.Module]) -> nn.Module:
+    return models[0] if len(models) == 1 else nn.ModuleList(models)

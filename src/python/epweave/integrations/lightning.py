@@ -1,0 +1,190 @@
+"""A Lightning strategy that trains mixture-of-experts models expert-parallel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
+from torch.distributed.fsdp import FSDPModule
+from torch.optim import Optimizer
+
+from .._checkpoints.state import full_state_dict
+from .._errors import refusal
+from .._guards.generation import join
+from .._setup.plan import PlanSource
+from .._training.clipping import clip_grad_norm_
+from .._training.gradients import no_sync, reduce_gradients
+from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, save_optimizers
+
+__all__ = ["ExpertParallelStrategy"]
+
+_LABEL = "ExpertParallelStrategy"
+_STATE_KEY = "epweave_optimizer_state"  # In a checkpoint: a folder, relative to the checkpoint's.
+
+
+class ExpertParallelStrategy(DDPStrategy):
+    """Parallelizes the LightningModule, unless a part of it already is. There is no DDP wrapper.
+
+    A checkpoint has the whole model's weights. The optimizers' state lies in a folder beside it.
+    """
+
+    def __init__(
+        self,
+        ep_size: int | None = None,
+        plan: PlanSource | None = None,
+        *,
+        accelerator: Any = None,
+        parallel_devices: Any = None,
+        cluster_environment: Any = None,
+        checkpoint_io: Any = None,
+        precision_plugin: Any = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+    ) -> None:
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+        )
+        self._settings = Settings(_LABEL, ep_size, plan)
+        self._is_deferred = False
+        self._joining = _Joining()
+        self._loaded_from = Path()
+
+    def setup(self, trainer: Any) -> None:
+        self._settings.apply(self.lightning_module)
+        if self._joining not in trainer.callbacks:
+            trainer.callbacks.insert(0, self._joining)
+        # Lightning clips through the precision plugin, whichever that is.
+        self.precision_plugin.clip_grad_by_norm = self._clip
+        if trainer.state.fn == "fit":
+            super().setup(trainer)
+            return
+        # DDP's own would copy the first rank's experts over those of the others.
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        self.setup_precision_plugin()
+
+    def configure_ddp(self) -> None:
+        """A parallel model averages its own gradients."""
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        was_deferred, self._is_deferred = self._is_deferred, True
+        try:
+            with no_sync(self.lightning_module):
+                yield
+        finally:
+            self._is_deferred = was_deferred
+
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss: Tensor = super().backward(*args, **kwargs)
+        if not self._is_deferred:
+            reduce_gradients(self.lightning_module)  # For what lies outside the parallelized part.
+        return loss
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self._joining.meet()  # A loader without a length gives no other sign of its end.
+        return super().reduce(*args, **kwargs)
+
+    def _clip(self, optimizer: Optimizer, clip_val: float) -> None:
+        parameters = list(self.precision_plugin.main_params(optimizer))
+        clip_grad_norm_(self.lightning_module, clip_val, parameters=parameters)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return full_state_dict(self.lightning_module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {}  # `save_checkpoint` writes it, once the place is known.
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        """The state goes to a new folder, so an earlier file stays whole until it is replaced."""
+        own, folder = _states_of(filepath), None
+        if checkpoint.get("optimizer_states"):
+            if "://" in str(filepath):
+                raise refusal(_LABEL, f"{filepath} is a URL", "Save to a folder that ranks share")
+            folder = own / self.broadcast(secrets.token_hex(4))
+            save_optimizers(self.lightning_module, self.optimizers, folder)
+            checkpoint[_STATE_KEY] = str(folder.relative_to(Path(filepath).parent))
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self.is_global_zero:
+            for earlier in set(own.glob("*")) - {folder}:
+                shutil.rmtree(earlier)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(filepath)
+        if self.is_global_zero:
+            shutil.rmtree(_states_of(filepath), ignore_errors=True)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        self._loaded_from = Path(os.path.realpath(checkpoint_path)).parent
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        folder = self._loaded_from / checkpoint.get(_STATE_KEY, OPTIMIZER_STATE)
+        load_optimizers(self.lightning_module, self.optimizers, folder)
+
+
+def _states_of(checkpoint: Any) -> Path:
+    path = Path(checkpoint)
+    return path.parent / OPTIMIZER_STATE / path.name
+
+
+class _Joining(Callback):
+    """Lets ranks evaluate different numbers of batches, except under FSDP2.
+
+    A rank that has run out must serve its experts to the others before it reduces any metric. So
+    this is the first callback.
+    """
+
+    def __init__(self) -> None:
+        self._open = contextlib.ExitStack()
+        self._module: Any = None
+
+    def meet(self) -> None:
+        if self._module is not None:
+            self._open.close()
+            self._open.enter_context(join(self._module))
+
+    def _enter(self, trainer: Any, module: Any) -> None:
+        if not any(isinstance(part, FSDPModule) for part in module.modules()):
+            self._open.enter_context(join(module))
+            self._module = module
+
+    def _after_batch(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, number: int, loader: int = 0
+    ) -> None:
+        counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else counts
+        if number + 1 == counts[loader]:
+            self.meet()
+
+    def _leave(self, trainer: Any, module: Any) -> None:
+        self._module = None
+        self._open.close()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._module = None
+        with contextlib.suppress(type(exception)):  # Lightning raises it, after its other hooks.
+            self._open.__exit__(type(exception), exception, exception.__traceback__)
+
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _enter
+    on_validation_batch_end = on_test_batch_end = _after_batch
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _leave
