@@ -49,8 +49,6 @@ def train(parallel):
         optimizer.zero_grad()
         loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
-        if parallel:
-            epweave.reduce_gradients(model)
         optimizer.step()
         losses.append(loss.item())
 

@@ -97,9 +97,8 @@ def assert_trains_like_one_process(model, distribute, batches=None, own=None, ru
         loss = loss_of(run(wrapped, own))
         assert_close(loss, losses[own], "loss")
         loss.backward()
-        for _ in range(2):
-            epweave.reduce_gradients(wrapped)
-            assert_gradients(model, reference)
+        assert_gradients(model, reference)
+        epweave.reduce_gradients(wrapped)  # It has nothing left to do.
         expected = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01, norm_type)
         assert expected > 0.01
         assert_close(epweave.clip_grad_norm_(wrapped, 0.01, norm_type), expected, "norm")

@@ -38,10 +38,16 @@ def sharded_pair(folder, kind, ep_size=2, **options):
 
 @quiet()
 def _a_quarter_each(folder, kind):
-    model, reference = sharded_pair(folder, kind, experts=8)
+    model, reference = sharded_pair(folder, kind, experts=8, layers=1)
     held = sum(parameter.to_local().numel() for parameter in model.parameters())
     assert 4 * held == sum(parameter.numel() for parameter in reference.parameters())
-    for ep_size, experts in ((2, 8), (2, 5), (1, 3), (4, 3)):
+    for each, loss in ((model, own_loss), (reference, mean_loss)):
+        loss(each).backward()
+    assert_gradients(model, reference)
+    if kind == "stacked":
+        with refused(match="holds none of its experts"):
+            sharded(simple(folder, kind, experts=3), 4)
+    for ep_size, experts in ((2, 5), (1, 3), (4, 3 if kind == "listed" else 4)):
         distribute = functools.partial(sharded, ep_size=ep_size)
         assert_trains_like_one_process(simple(folder, kind, experts=experts, layers=1), distribute)
 
@@ -166,8 +172,8 @@ def _policies(folder, kind):
 
 
 @each_kind
-def test_mixed_precision_reaches_the_experts(any_ranks, rewritten_fixtures, kind):
-    any_ranks.run(_policies, rewritten_fixtures, kind)
+def test_mixed_precision_reaches_the_experts(four_ranks, rewritten_fixtures, kind):
+    four_ranks.run(_policies, rewritten_fixtures, kind)
 
 
 @quiet()

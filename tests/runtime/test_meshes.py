@@ -162,7 +162,6 @@ def _pipelined(folder, kind, cut, saved):
     ids = torch.cat([batch(4 * own), batch(4 * own + 2)])
     schedule.step(*[ids] * (stage == 0), target=ids)
     (sum(loss_of(reference(batch(seed))) for seed in (0, 2, 4, 6)) / 4).backward()
-    epweave.reduce_gradients(model)
     assert_gradients(model, reference)
     expected = nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
     assert_close(epweave.clip_grad_norm_(model, 0.1), expected, "norm")

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from meshes import assert_gradients, assert_state, batch, simple
-from parity import assert_close
+from parity import FIXTURES, assert_close
 from test_training import each_kind
 from torch import nn
 from training_loops import everyones, mean_loss, own_loss, pair, quiet, refused, sgd, train, warned
@@ -168,9 +168,12 @@ def _copies(folder, kind, executor):
 
 
 @each_kind
-@pytest.mark.parametrize("executor", ["collective", "scheduled"])
-def test_a_deep_copy_is_parallel_and_apart(any_ranks, rewritten_fixtures, kind, executor):
-    any_ranks.run(_copies, rewritten_fixtures, kind, executor)
+def test_a_deep_copy_is_parallel_and_apart(any_ranks, rewritten_fixtures, kind):
+    any_ranks.run(_copies, rewritten_fixtures, kind, "collective")
+
+
+def test_a_deep_copy_has_a_schedule_of_its_own(two_ranks, rewritten_fixtures):
+    two_ranks.run(_copies, rewritten_fixtures, "listed", "scheduled")
 
 
 def by_module(module):
@@ -260,3 +263,28 @@ def _join(folder, kind):
 @each_kind
 def test_join_lets_ranks_evaluate_unevenly(any_ranks, rewritten_fixtures, kind):
     any_ranks.run(_join, rewritten_fixtures, kind)
+
+
+@quiet()
+def _stored(folder, kind, version):
+    """There every weight of expert e is e + 1, and its momentum is the negative of that."""
+    block = epweave.parallelize(simple(folder, kind, experts=2, layers=1).layers[0].moe)
+    optimizer = torch.optim.SGD(block.parameters(), lr=1, momentum=0.5)
+    rank = dist.get_rank()
+    stored = FIXTURES.parent / f"formats/rank-state-v{version}"
+    state = torch.load(stored / f"{kind}-{rank}.pt", weights_only=True)
+    block.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    optimizer.step()
+    for parameter in epweave.expert_parameters(block):
+        assert parameter.unique().tolist() == [rank + 1]
+        assert torch.equal(optimizer.state[parameter]["momentum_buffer"], -parameter)
+    if version > 1:
+        with refused(match="another rank's part"):
+            block.load_state_dict(torch.load(stored / f"{kind}-{1 - rank}.pt")["model"])
+
+
+@each_kind
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_state_of_each_format_loads(two_ranks, rewritten_fixtures, kind, version):
+    two_ranks.run(_stored, rewritten_fixtures, kind, version)

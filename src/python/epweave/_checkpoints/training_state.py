@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from .._compat.torch import is_extra_state
 from .._errors import refusal
-from .._guards.replica_checks import check_replicas, has_trained
+from .._guards.replica_checks import check_replicas
 from .._guards.shard_state import TAG, unmarked
 from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel, held_part
@@ -43,8 +43,7 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Its tensors are the live ones or views of them, so loading fills them in place."""
-        if has_trained(self._model):  # Before that this is for loading, into any values.
-            check_replicas(self._model)
+        check_replicas(self._model, if_trained=True)  # Or this is for loading, into any values.
         shards = ParallelModel.of(self._model).local_shards()
         state = _State(format=FORMAT)
         state.blanks = {}
@@ -180,6 +179,8 @@ def _blank_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor)
         _optimizer_step_pre_hooks=OrderedDict(),
         _optimizer_step_post_hooks=OrderedDict(),
         _optimizer_state_dict_post_hooks=OrderedDict(),
+        _optimizer_load_state_dict_pre_hooks=OrderedDict(),
+        _optimizer_load_state_dict_post_hooks=OrderedDict(),
     )
     trial.step()
     state: dict[str, Any] = trial.state[stand_in]

@@ -38,16 +38,15 @@ Sums = dict[tuple[bool, Hashable], dict[str, int]]  # By whether they are buffer
 Weight = tuple[int, int]  # An expert, and which of its main weights.
 
 
-def check_replicas(model: nn.Module, remedy: str | None = None) -> None:
+def check_replicas(
+    model: nn.Module, remedy: str | None = None, *, if_trained: bool = False
+) -> None:
     """Raises or warns on every rank. Collective over the world."""
     parallel = ParallelModel.of(model)
     layout, label = parallel.layout, type(model).__name__
     with layout.failing_together(label) if layout.pipelined else contextlib.nullcontext():
-        ReplicaChecks.of(model).check(model, parallel, remedy=remedy)
-
-
-def has_trained(model: nn.Module) -> bool:
-    return any(checks.passes for checks in ReplicaChecks.all_in(model))
+        if not if_trained or any(checks.passes for checks in ReplicaChecks.all_in(model)):
+            ReplicaChecks.of(model).check(model, parallel, remedy=remedy)
 
 
 class ReplicaChecks:

@@ -46,4 +46,6 @@ class DdpWatch:
         ddp, armed = self._ddp and self._ddp(), self._armed
         if armed:
             self._ddp, self._armed = None, False
-        return ([] if ddp is None else reduced_by(ddp)), armed
+        if ddp is None:
+            return [], False
+        return reduced_by(ddp), armed and ddp.require_backward_grad_sync

@@ -86,6 +86,12 @@ def _check(model: nn.Module) -> None:
 
 def _dimension(shard: LocalShard, copies: int) -> int:
     """No expert may straddle two parts of dimension 0, and only that one may divide unevenly."""
+    if shard.full_shape is not None and not shard.experts:
+        raise refusal(
+            f"`{shard.name}`",
+            "this rank holds none of its experts, and FSDP2 cannot shard an empty weight",
+            "Choose an ep_size that is at most the number of experts",
+        )
     if shard.full_shape is None or shard.interleaved or len(shard.experts) % copies == 0:
         return 0
     for dimension, length in enumerate(shard.tensor.shape[1:], 1):
