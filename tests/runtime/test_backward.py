@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from training_loops import all_reduced, everyones, mean_loss, own_loss, pair, quiet, sgd, train
 
 import epweave
+from epweave._experts.gradient_scale import with_scaled_gradients
 from epweave._parallel_model import ParallelModel
+from epweave._sharding.weights import LocalShard
 
 
 def dense_size(model):
@@ -172,6 +174,30 @@ def _other_ways_to_a_gradient(folder, kind):
         epweave.reduce_gradients(model)
     assert sizes == [34]
     assert_gradients(model, reference)
+
+
+@quiet()
+def _ddp_around_a_parent(folder):
+    reference = nn.Sequential(simple(folder, "listed"), First(), nn.Linear(32, 2))
+    model = copy.deepcopy(reference)
+    epweave.parallelize(model[0])
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    for each, loss in ((wrapped, own_loss), (reference, mean_loss)):
+        loss(each).backward()
+    assert_gradients(model, reference)
+
+
+def test_ddp_keeps_the_work_if_a_parent_has_parameters(two_ranks, rewritten_fixtures):
+    two_ranks.run(_ddp_around_a_parent, rewritten_fixtures)
+
+
+def test_an_input_that_is_changed_in_place_does_not_hide_the_weights():
+    weight = nn.Parameter(torch.ones(3))
+    before = torch.ones(3, requires_grad=True)
+    x = before * 2
+    weights = mock.Mock(local_shards=lambda: [LocalShard("weight", weight, (0,))])
+    with_scaled_gradients(lambda: x.add_(weight), x, [weights], 4).sum().backward()
+    assert (weight.grad.tolist(), before.grad.tolist()) == ([0.25] * 3, [2] * 3)
 
 
 class First(nn.Module):

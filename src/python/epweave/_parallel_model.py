@@ -18,6 +18,7 @@ from ._ranks.layout import Layout
 from ._sharding.weights import LocalShard
 
 DENSE_STAGE = "_ep_dense_stage"  # Holds the layout of a pipeline stage that has no block.
+GRADIENTS = "_ep_gradients"  # On a module given to `parallelize`: what averages its gradients.
 SHARD = "_ep_shard"  # On a parameter that `fully_shard` has gathered: the one that is trained.
 
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._compat.torch import pytree
 from .._dispatch.anchors import anchored
 from .._errors import refusal
-from .._experts.gradient_scale import scale_gradients
+from .._experts.gradient_scale import with_scaled_gradients
 from .._ranks.channel import Header
 from .._sharding.stacked_weights import StackedWeights
 from .redistribute import Move, placement_named
@@ -72,12 +72,10 @@ class Declared:
             for expert_set in sets:
                 if isinstance(expert_set.weights, StackedWeights):
                     stack.enter_context(expert_set.weights.opened())
+            compute = original if self.compute is None else functools.partial(self.compute, module)
+            run, weights = functools.partial(compute, *args, **kwargs), [s.weights for s in sets]
             with self.channel.sharing_errors(self.label):
-                if self.compute is None:
-                    result = original(*args, **kwargs)
-                else:
-                    result = self.compute(module, *args, **kwargs)
-        result = scale_gradients(result, call, [s.weights for s in sets], self.channel.size)
+                result = with_scaled_gradients(run, call, weights, self.channel.size)
         self.channel.sync_header(Header(f"the end of the boundary of {self.label}"))
 
         # A rank whose experts were idle must still take part in the backward pass.

@@ -33,7 +33,7 @@ from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
-from .gradient_scale import scale_gradients
+from .gradient_scale import with_scaled_gradients
 from .offers import Call, CallSettings, Offer, Way, check_agreement, describe_chunks, read_chunks
 from .tensor_parallel import TensorParallel
 
@@ -120,9 +120,9 @@ class ExpertSet(abc.ABC):
         self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Every real call of this rank's experts goes through here."""
-        result = self.checks.run(expert, args, kwargs)
+        run = functools.partial(self.checks.run, expert, args, kwargs)
         weights = [self.weights, *self.beside]
-        return scale_gradients(result, (args, kwargs), weights, self.channel.size)
+        return with_scaled_gradients(run, (args, kwargs), weights, self.channel.size)
 
     def exchange(
         self,

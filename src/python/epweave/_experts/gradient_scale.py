@@ -8,7 +8,7 @@ parameter that the experts use all get the gradient that one process would give 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -28,10 +28,14 @@ _SEEN = "epweave scaled"  # In a node's metadata: its edges to the weights have 
 _running: list[int] = []
 
 
-def scale_gradients(result: Result, inputs: Any, weights: Sequence[Weights], size: int) -> Result:
-    """`result` is what the local experts made of `inputs`. Both are pytrees."""
+def with_scaled_gradients(
+    run: Callable[[], Result], inputs: Any, weights: Sequence[Weights], size: int
+) -> Result:
+    """`run` gives `inputs` to the local experts. They and its result are pytrees."""
     if size == 1 or not torch.is_grad_enabled():
-        return result
+        return run()
+    starts = {tensor.grad_fn for tensor in _tensors(inputs)}  # Before it changes any in place.
+    result = run()
     shards = (shard for each in weights for shard in each.local_shards())
     trained = [shard.tensor for shard in shards if shard.tensor.requires_grad]
     if not trained:
@@ -43,7 +47,7 @@ def scale_gradients(result: Result, inputs: Any, weights: Sequence[Weights], siz
         result = pytree.tree_map_only(Tensor, lambda t: t.view_as(t) if id(t) in own else t, result)
 
     ends = {tensor.grad_fn for tensor in trained} - {None}  # Weights that were computed.
-    seen = {None, *ends, *(tensor.grad_fn for tensor in _tensors(inputs))}
+    seen = {None, *ends, *starts}
     waiting = [tensor.grad_fn for tensor in _tensors(result)]
     nests = False
     while waiting:

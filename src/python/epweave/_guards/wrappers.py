@@ -21,7 +21,7 @@ from .._compat.torch import (
 from .._compat.training import cancel_reduction, has_comm_hook, unmark_as_managed
 from .._errors import refusal
 from .._experts.expert_set import ExpertSet
-from .._parallel_model import ParallelModel, is_parallel
+from .._parallel_model import GRADIENTS, ParallelModel, is_parallel
 from .._sharding.listed_weights import PARAMETER_LISTS, ListedWeights
 from .._sharding.weights import named_tensors
 from .adapters import follow_adapters
@@ -29,6 +29,7 @@ from .stock_saving import guard_save_pretrained
 from .stock_trainers import check_who_evaluates, check_who_wraps
 
 _REDUCED = "_ep_reduced"  # On a DDP that has been kept from the experts: what it does average.
+_REPLACEABLE = "_ep_replaceable"  # On a DDP that trains nothing outside a parallel model.
 _SHOWN = "_ep_fully_sharded"  # On experts that FSDP2 shards over their replicas only.
 
 
@@ -138,6 +139,9 @@ def _prepare(ddp: Any, model: nn.Module) -> None:
         )
     covers_stage = ddp.process_group.size() == len(stage)
     vars(ddp)[_REDUCED] = [p for p in reduced if p.requires_grad and covers_stage]
+    roots = (module for module in model.modules() if GRADIENTS in vars(module))
+    ours = {id(parameter) for root in roots for parameter in root.parameters()}
+    vars(ddp)[_REPLACEABLE] = all(id(p) in ours for p in reduced if p.requires_grad)
     ddp.register_forward_hook(_after_ddp_forward)
 
 
@@ -159,7 +163,8 @@ def _sits_out(ddp: DistributedDataParallel) -> bool:
     """With unused parameters, each rank would start its all-reduces at another point among the
     exchanges, and NCCL needs one order. So epweave averages these gradients, after the last.
     """
-    return ddp.find_unused_parameters and not ddp.static_graph and not has_comm_hook(ddp)
+    is_plain = vars(ddp).get(_REPLACEABLE, False) and not (ddp.static_graph or has_comm_hook(ddp))
+    return bool(ddp.find_unused_parameters and is_plain)
 
 
 @torch.compiler.disable

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from .._compat.torch import is_in_backward
 from .._compat.training import gradient_hooks
 from .._guards.replica_checks import ReplicaChecks
-from .._parallel_model import ParallelModel, sharded_parameters
+from .._parallel_model import GRADIENTS, ParallelModel, sharded_parameters
 from .averaging import mark_reduced
 from .backward_end import at_end_of_backward, forget_failed_passes
 from .ddp import DdpWatch
 from .overflow import all_finite, spoil
 from .reduction import reduce_what_is_left
 
-_KEY = "_ep_gradients"
 _numbers = itertools.count()
 
 
@@ -73,7 +72,7 @@ class GradientSync:
 
     @classmethod
     def install(cls, model: nn.Module) -> None:
-        sync = vars(model)[_KEY] = cls(model)
+        sync = vars(model)[GRADIENTS] = cls(model)
         model.register_forward_pre_hook(sync._before_forward)
         # Wrappers such as PEFT's call `forward` itself, and pass the model's hooks by.
         boundaries = filter(None, (vars(module).get("_ep_boundary") for module in model.modules()))
@@ -85,7 +84,7 @@ class GradientSync:
 
     @classmethod
     def all_in(cls, model: nn.Module) -> list[GradientSync]:
-        return [vars(module)[_KEY] for module in model.modules() if _KEY in vars(module)]
+        return [vars(module)[GRADIENTS] for module in model.modules() if GRADIENTS in vars(module)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _number=next(_numbers), deferred=False)
