@@ -49,7 +49,7 @@ class Chain(nn.Module):
         weights = self.gate(x).softmax(-1)
         for i, expert in enumerate(self.experts):
             x = x + expert(x) * weights[:, i, None]
-        return x
+            yield x
 """
 
 BROKEN = BLOCK.replace(b"topk(2)", b"topk(2")

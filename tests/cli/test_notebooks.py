@@ -95,8 +95,7 @@ def test_a_finding_points_into_the_file(run_epweave, tmp_path):
     result = run_epweave("rewrite", "--output-format=json", "a.ipynb")
     (finding,) = json.loads(result.stdout)["files"][0]["findings"]
     line = (tmp_path / "a.ipynb").read_text().splitlines()[finding["line"] - 1]
-    assert "x = x + expert(x)" in line
-    assert line[finding["column"] - 1] == "x"
+    assert line[finding["column"] - 1 :].startswith("yield x")
 
 
 @pytest.mark.parametrize(

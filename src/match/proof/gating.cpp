@@ -112,6 +112,18 @@ bool is_chained(const Node& call, const Flow& flow, const ClassContext& context)
          });
 }
 
+// Whether a gate's output goes through a softmax or top-k, unlike that of an attention head's gate.
+bool gate_chooses(const ExpertSet& set, const Flow& flow, const ClassContext& context) {
+  const auto calls_gate = [&](const Node& node) {
+    const std::string_view own = own_attribute(node, flow.function().receiver);
+    return !own.empty() && call_of(node) != nullptr && set.is_gate(own);
+  };
+  const Derived scores(flow, context, calls_gate, false);
+  return std::ranges::any_of(find_in_scope(flow.function().body(), {"call"}), [&](auto* call) {
+    return is_one_of(called_name(*call), {"softmax", "topk"}) && scores.reaches(*call);
+  });
+}
+
 std::string_view role_in(const ExpertSet& set, const Flow& flow, const ClassContext& context,
                          const Derived& routing) {
   const std::vector<ExpertUse> uses = find_expert_uses(set, flow, context).all;
@@ -124,8 +136,9 @@ std::string_view role_in(const ExpertSet& set, const Flow& flow, const ClassCont
       return "selects";
     const Derived results(
         flow, context, [&](const Node& node) { return &node == use.value; }, true);
-    weighs |= (use.is_member || use.call != nullptr || set.stack) &&
-              multiplies(flow.function().body(), results, routing);
+    weighs |=
+        (use.is_member || use.call != nullptr || (set.stack && gate_chooses(set, flow, context))) &&
+        multiplies(flow.function().body(), results, routing);
   }
   return weighs ? "weighs" : "";
 }
