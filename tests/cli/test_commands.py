@@ -128,7 +128,7 @@ def test_explain_shows_regions_and_refusals(run_epweave, tmp_path):
     assert result.returncode == 0
     assert re.match(rb"chain\.py:4:\d+: Chain: refused .*?warning EP\d+", result.stdout, re.DOTALL)
     assert re.search(rb"model\.py:19:\d+: SparseBlock: new ", result.stdout)
-    assert b"  forward, line 27: routed region over self.experts, by rule " in result.stdout
+    assert b"  forward, line 27: routed region over self.experts, batched, " in result.stdout
     assert result.stderr == b"2 blocks in 2 files, 1 block refused\n"
     assert read_files(tmp_path) == files
 

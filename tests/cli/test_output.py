@@ -81,7 +81,7 @@ def test_json_describes_blocks_and_findings(run_epweave, tmp_path):
     assert list(block) == ["class", "line", "column", "state", "regions", "patches"]
     assert (block["class"], block["line"], block["state"]) == ("SparseBlock", 19, "new")
     [region] = block["regions"]
-    assert list(region) == ["method", "kind", "experts", "rule", "line", "column"]
+    assert list(region) == ["method", "kind", "experts", "rule", "line", "column", "runs"]
     assert (region["method"], region["kind"], region["experts"]) == ("forward", "routed", "experts")
     [finding] = files["chain.py"]["findings"]
     assert list(finding) == ["severity", "code", "line", "column", "class", "cause", "remedy"]
