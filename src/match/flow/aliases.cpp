@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <utility>
 
 #include "syntax/nodes.h"
 #include "text/strings.h"
@@ -12,7 +13,7 @@ namespace {
 
 using ObjectKind = Object::Kind;
 
-constexpr std::ptrdiff_t kMostExternals = 32;
+constexpr std::size_t kMostExternals = 32;
 
 Objects made(ObjectKind kind, const Node& node) {
   return {.direct = {{.kind = kind, .made_at = &node, .name = {}}}, .through = {}};
@@ -48,7 +49,11 @@ bool has_source(const std::set<Object>& objects, const Object& object) {
 
 bool add_widening(std::set<Object>& through, const std::set<Object>& more) {
   const auto is_covered = [&](const Object& object) {
-    if (object.kind != ObjectKind::kExternal) return object.kind == ObjectKind::kDerived;
+    if (object.kind != ObjectKind::kExternal) {
+      // Widening can still take the externals out again.
+      return object.kind == ObjectKind::kDerived ||
+             through.size() > kMostAliases + 2 * kMostExternals;
+    }
     return (object.name.starts_with("global ") && through.contains(named(kAnyGlobal))) ||
            (object.name.starts_with("self.") && through.contains(named(kAnyAttribute)));
   };
@@ -59,7 +64,8 @@ bool add_widening(std::set<Object>& through, const std::set<Object>& more) {
   if (!grew) return false;
   for (const std::string_view wildcard : {kAnyGlobal, kAnyAttribute}) {
     const auto family = family_in(through, wildcard);
-    if (through.contains(named(wildcard)) || std::ranges::distance(family) > kMostExternals) {
+    if (through.contains(named(wildcard)) ||
+        std::cmp_greater(std::ranges::distance(family), kMostExternals)) {
       through.erase(family.begin(), family.end());
       through.insert(named(wildcard));
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <compare>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -51,6 +52,9 @@ struct Objects {
 // calls would otherwise carry the names of all its functions along.
 inline constexpr std::string_view kAnyGlobal = "global *";
 inline constexpr std::string_view kAnyAttribute = "self.*";
+
+// A `through` that is larger than this is incomplete, and nothing can be proved with it.
+inline constexpr std::size_t kMostAliases = 100;
 
 // Which objects each expression of a function can stand for: views, containers and all.
 class Aliases {

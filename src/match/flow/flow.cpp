@@ -132,6 +132,19 @@ std::vector<const Node*> Flow::uses(const Node& root) const {
   return found;
 }
 
+const std::vector<const Node*>& Flow::uses_of(std::string_view name) const {
+  if (uses_by_name_.empty()) {
+    for (const Node* use : uses(function_.body())) uses_by_name_[use->text].push_back(use);
+  }
+  return uses_by_name_[name];
+}
+
+const std::vector<const Node*>& Flow::all(std::string_view type) const {
+  const auto [found, is_new] = by_type_.try_emplace(type);
+  if (is_new) found->second = find_in_scope(function_.body(), {type});
+  return found->second;
+}
+
 const Reaching& Flow::reaching(const Node& use) const {
   const auto known = cache_.find(&use);
   if (known != cache_.end()) return known->second;

@@ -48,6 +48,10 @@ class Flow {
 
   // The identifiers under `root` whose value is read.
   [[nodiscard]] std::vector<const Node*> uses(const Node& root) const;
+  // Those of one variable in the whole function, and its nodes of one type outside nested scopes.
+  // A method may have many loops, and the proof of each asks.
+  [[nodiscard]] const std::vector<const Node*>& uses_of(std::string_view name) const;
+  [[nodiscard]] const std::vector<const Node*>& all(std::string_view type) const;
   [[nodiscard]] const Reaching& reaching(const Node& use) const;
   [[nodiscard]] Reaching reaching(std::string_view name, const Node& place) const;
 
@@ -67,6 +71,8 @@ class Flow {
   std::unordered_map<std::string_view, Bindings> by_name_;  // In source order.
   std::unordered_set<const Node*> pure_targets_;
   mutable std::unordered_map<const Node*, Reaching> cache_;
+  mutable std::unordered_map<std::string_view, std::vector<const Node*>> uses_by_name_;
+  mutable std::unordered_map<std::string_view, std::vector<const Node*>> by_type_;
   mutable std::shared_ptr<const Aliases> aliases_;  // Solved once, for all its loops.
 };
 

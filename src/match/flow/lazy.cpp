@@ -64,6 +64,10 @@ const Node* changed_variable(const Node& reader, const std::set<std::string_view
 }  // namespace
 
 LazyRead lazy_read_in(const Node& loop, const Flow& flow, const ClassContext& context) {
+  if (flow.all("generator_expression").empty() && flow.all("lambda").empty() &&
+      flow.all("function_definition").empty()) {
+    return {};
+  }
   const Node& body = loop.get("body");
   const Vocabulary& known = context.vocabulary;
   const auto changed = changed_in(body, flow, known);

@@ -110,7 +110,7 @@ bool ranks_reach_together(const Node& region, const Flow& flow, const ClassConte
                     "depend on the rank's batch");
     }
   }
-  const auto returns = find_in_scope(body, {"return_statement"});
+  const auto& returns = flow.all("return_statement");
   return agreement.on_path(region, body) && std::ranges::all_of(returns, [&](const Node* exit) {
            return exit->span.end > region.span.begin || agreement.on_path(*exit, body);
          });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "contract/error.h"
 #include "match/proof/agreement.h"
@@ -107,8 +108,9 @@ class LoopSplitter {
     const Node& first_call = *calls_.front()->node;
     const Aliases aliases(flow_, context_, &first_call, &enclosing_loop(first_call)->get("body"),
                           owners_calls_);
-    while (const Node* needed = needed_by_first_half(halves, aliases)) {
-      std::erase(halves.second, needed);
+    for (bool moved = true; moved;) {
+      const std::set<const Node*> needed = needed_by_first_half(halves, aliases);
+      moved = std::erase_if(halves.second, [&](auto* part) { return needed.contains(part); }) > 0;
     }
     for (const Cut& cut : halves.cuts) check_moved_statements(halves, cut);
 
@@ -161,10 +163,10 @@ class LoopSplitter {
       }
       return true;
     });
-    const auto shared =
-        find_in_scope(flow_.function().body(), {"global_statement", "nonlocal_statement"});
-    if (!shared.empty()) {
-      refuse_at(codes::kLoopState, *shared.front(), "other code can change the loop's variables");
+    for (const std::string_view type : {"global_statement", "nonlocal_statement"}) {
+      for (const Node* shared : flow_.all(type)) {
+        refuse_at(codes::kLoopState, *shared, "other code can change the loop's variables");
+      }
     }
   }
 
@@ -188,10 +190,10 @@ class LoopSplitter {
     }
   }
 
-  // A second-half statement that must run before later iterations start, such as the update of a
-  // running offset. If that is the expert's own statement, there is feedback.
-  [[nodiscard]] const Node* needed_by_first_half(const Halves& halves,
-                                                 const Aliases& aliases) const {
+  // Second-half statements that must run before later iterations start, such as the update of a
+  // running offset. If one is the expert's own statement, there is feedback.
+  [[nodiscard]] std::set<const Node*> needed_by_first_half(const Halves& halves,
+                                                           const Aliases& aliases) const {
     const auto statement_with = [&](const Node& node, const Node& reader, std::string_view verb) {
       const Node* statement = *std::ranges::find_if(
           halves.second, [&](const Node* part) { return part->contains(node); });
@@ -211,20 +213,30 @@ class LoopSplitter {
                  quoted(*statement), ", which ", verb, ' ', quoted(node)));
     };
     for (const Node* part : halves.second) {
-      if (jumps_out(*part, "break_statement")) return part;
+      if (jumps_out(*part, "break_statement")) return {part};
     }
-    for (const Node* use : flow_.uses(*halves.whole)) {
-      if (!halves.in_first(*use)) continue;
+    std::set<const Node*> needed;
+    std::vector<const Node*> uses = flow_.uses(*halves.whole);
+    std::erase_if(uses, [&](const Node* use) { return !halves.in_first(*use); });
+    for (std::size_t i = 0; i < uses.size(); ++i) {
+      const Node* use = uses[i];
       for (const Reach reach : flow_.reaching(*use).bindings) {
         const Node& target = *reach.binding->target;
-        if (halves.in_second(target)) return statement_with(target, *use, "assigns");
+        if (!halves.in_second(target)) continue;
+        // What a moved statement reads must move too.
+        const Node* statement = statement_with(target, *use, "assigns");
+        if (needed.insert(statement).second) {
+          std::ranges::copy(flow_.uses(*statement), std::back_inserter(uses));
+        }
       }
     }
+    if (!needed.empty()) return needed;
     const MemoryCheck memory(halves, flow_, context_, aliases);
     for (const Hazard& hazard : memory.hazards()) {
-      if (hazard.from_second) return statement_with(*hazard.write, *hazard.other, "can change");
+      if (hazard.from_second)
+        needed.insert(statement_with(*hazard.write, *hazard.other, "can change"));
     }
-    return nullptr;
+    return needed;
   }
 
   // Late statements now run ahead of the second half, so neither may decide whether the other runs.

@@ -11,9 +11,6 @@
 namespace epweave {
 namespace {
 
-// Past this, following a value through unseen calls would cost the cube of their number.
-constexpr std::size_t kMostAliases = 400;
-
 bool has_kind(const Objects& objects, Object::Kind kind) {
   return std::ranges::any_of(objects.direct, [&](const Object& one) { return one.kind == kind; });
 }

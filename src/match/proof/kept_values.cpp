@@ -98,14 +98,12 @@ class Carrier {
   // Whether code that runs after the loop can see the value that the loop leaves in the variable.
   [[nodiscard]] bool outlives_loop(std::string_view name) const {
     if (!halves_.is_statement_loop()) return false;
-    return std::ranges::any_of(flow_.uses(flow_.function().body()), [&](const Node* use) {
-      return use->text == name &&
-             std::ranges::any_of(flow_.reaching(*use).bindings, [&](Reach reach) {
-               const bool later_pass =
-                   reach.around != nullptr && !halves_.whole->contains(*reach.around);
-               return halves_.whole->contains(*reach.binding->target) &&
-                      (later_pass || !halves_.whole->contains(*use));
-             });
+    return std::ranges::any_of(flow_.uses_of(name), [&](const Node* use) {
+      return std::ranges::any_of(flow_.reaching(*use).bindings, [&](Reach reach) {
+        const bool later_pass = reach.around != nullptr && !halves_.whole->contains(*reach.around);
+        return halves_.whole->contains(*reach.binding->target) &&
+               (later_pass || !halves_.whole->contains(*use));
+      });
     });
   }
 
