@@ -116,8 +116,8 @@ class Batch:
         return value if self._own is None else self._own.finish(value)
 
     def _append(self, pending: _Pending) -> None:
-        if not self._pending and self._rounds is not None and self._rounds.checks is not None:
-            self._watch = watch_if_due(self._rounds.checks)
+        if not self._pending and self._rounds is not None:
+            self._watch = watch_if_due(self._rounds.checks, member_of)
         if self._watch is not None:
             self._watch.added([tensor for tensor, _ in pending.versions], pending.keep)
         self._pending.append(pending)

@@ -69,7 +69,7 @@ class Calls:
                 "Pass each expert one tensor",
             )
         if not self._pending and self._set is not None:
-            self._watch = watch_if_due(self._set.checks)
+            self._watch = watch_if_due([self._set.checks])
         if self._watch is not None:
             self._watch.added(x, keep)
         x = versioned(x)

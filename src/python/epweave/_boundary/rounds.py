@@ -75,11 +75,8 @@ class Rounds:
         ]
 
     @property
-    def checks(self) -> SetChecks | None:
-        """For watching a batched loop. A watch can keep out of only one list of stand-ins."""
-        first = self._sets[0]
-        is_one_list = len(self._sets) == 1 and type(first.weights.module) is nn.ModuleList
-        return first.checks if is_one_list else None
+    def checks(self) -> list[SetChecks]:
+        return [each.checks for each in self._sets]
 
     def open(self) -> None:
         for each in self._sets:

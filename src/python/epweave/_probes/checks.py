@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from .._compat.torch import pytree, submodules, without_dispatch_modes
+from .._compat.torch import pytree, without_dispatch_modes
 from .._errors import ExpertParallelWarning
 from .._ranks.channel import Channel, Header
 from .._sharding.listed_weights import RemoteExpert
@@ -48,7 +48,7 @@ class SetChecks:
         self._found_for: tuple[Any, Any] = None, None
         self._counts: Counter[Hashable] = Counter()
         self._is_watching = False
-        self._watched: set[int] = set()
+        self._watched: set[int | None] = set()
         self._outline: Hashable = None
         self._carried: dict[Place, Any] = {}
         self._was_reset: set[Any] = set()
@@ -65,6 +65,16 @@ class SetChecks:
         key = what, self.experts.weights.module.training
         count = self._counts[key] = self._counts[key] + 1
         return is_due(count)
+
+    def members(self) -> list[nn.Module]:
+        """The experts and their holder, which are no part of their block's own state."""
+        weights = self.experts.weights
+        listed = [weights[key] for key in getattr(weights, "keys", ())]
+        return [
+            each
+            for each in (weights.module, *listed)
+            if all(each is not b for b in self.experts.blocks)
+        ]
 
     def is_first_use(self, place: Place, seen: Any) -> bool:
         """A value that is computed once, when it is first needed, is the same for everyone."""
@@ -127,14 +137,19 @@ class SetChecks:
 
     def run(self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Each expert's first call is watched, however late it comes.
-        is_new = isinstance(expert, nn.Module) and id(expert) not in self._watched
-        if not self._is_watching and not is_new:
+        number = expert.args[-1] if type(expert) is functools.partial else None  # An errand's.
+        which = id(expert) if isinstance(expert, nn.Module) else number
+        if not self._is_watching and which in self._watched:
             return expert(*args, **kwargs)
         if self._found_for[0] is None:
             self.start()
         self._is_watching = True
-        self._watched.add(id(expert) if is_new else 0)
-        self._check_memory(expert, args, kwargs)
+        self._watched.add(which)
+        if self._was_reset and number is not None:
+            tensors = [value for value in args if isinstance(value, Tensor)]
+            self._check_memory(self.experts.weights.expert(number), tensors, kwargs)
+        else:
+            self._check_memory(expert, args, kwargs)
         snapshot = self._changeable.look()
         result = expert(*args, **kwargs)
         with without_dispatch_modes():
@@ -186,10 +201,9 @@ class SetChecks:
 
     def _to_compare(self) -> dict[str, Hashable]:
         weights = self.experts.weights
-        members = submodules(weights.module)
         stand_ins = {
             str(number): vars(member)
-            for number, member in enumerate(map(members.get, getattr(weights, "keys", ())))
+            for number, member in enumerate(weights[key] for key in getattr(weights, "keys", ()))
             if isinstance(member, RemoteExpert)
         }
         return self.settings.to_compare(stand_ins)
@@ -221,11 +235,10 @@ class SetChecks:
 
     def _is_read_by_block(self, place: Place) -> bool:
         if self._read_by_blocks is None:
-            members = self.experts.weights.module
             self._read_by_blocks = {
                 identity
                 for block in self.experts.blocks
-                for state in [_state_of_block(block, [members, *members.children()])]
+                for state in [_state_of_block(block, self.members())]
                 for found, identity in state.identities.items()
                 if found.is_read
             }
@@ -262,4 +275,5 @@ class SetChecks:
 def _state_of_block(block: nn.Module, members: list[nn.Module]) -> State:
     names = Names({"self", "forward"}, {"self"})
     variables = {"self": block, "forward": type(block).forward}
-    return State(names=names, variables=variables, apart=[m for m in members if m is not block])
+    apart = set(map(id, members))
+    return State(names=names, variables=variables, apart=lambda value: id(value) in apart)

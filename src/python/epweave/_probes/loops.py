@@ -11,7 +11,7 @@ import ast
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -29,20 +29,29 @@ if TYPE_CHECKING:
 _REMEDY = "Pass that value as an argument or a result, or keep it in a variable of the loop"
 
 
-def watch_if_due(checks: SetChecks) -> LoopWatch | None:
+def watch_if_due(
+    sets: Sequence[SetChecks], is_stand_in: Callable[[Any], Any] | None = None
+) -> LoopWatch | None:
     """For the first `add` of a loop."""
     frame = inspect.currentframe()
     while frame is not None and "_ep_boundary" not in frame.f_code.co_names:
         frame = frame.f_back
-    if frame is None or not checks.is_due((frame.f_code, frame.f_lineno)):
+    if frame is None or not sets[0].is_due((frame.f_code, frame.f_lineno)):
         return None
     halves = _halves(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
-    return None if halves is None else LoopWatch(checks, frame, *halves)
+    return None if halves is None else LoopWatch(sets, frame, *halves, is_stand_in)
 
 
 class LoopWatch:
-    def __init__(self, checks: SetChecks, frame: FrameType, first: Names, second: Names) -> None:
-        self._checks = checks
+    def __init__(
+        self,
+        sets: Sequence[SetChecks],
+        frame: FrameType,
+        first: Names,
+        second: Names,
+        is_stand_in: Callable[[Any], Any] | None,
+    ) -> None:
+        self._sets, self._checks = sets, sets[0]
         self._where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         self._second_names = second
         self._inputs: list[Any] = []
@@ -51,15 +60,15 @@ class LoopWatch:
             name: None if name in first.stored | second.stored else value
             for name, value in frame.f_locals.items()
         }
-        members = checks.experts.weights.module
-        self._apart = [m for m in (members, *members.children()) if m not in checks.experts.blocks]
+        members = {id(member) for checks in sets for member in checks.members()}
+        self._apart = lambda value: id(value) in members or bool(is_stand_in and is_stand_in(value))
         self._first, self._second = (
             State(names=names, variables=variables, scope=frame.f_globals, apart=self._apart)
             for names in (first, second)
         )
         self._waiting = [
             ("the code after its expert call", self._second, self._second.look()),
-            ("an expert", checks.state, checks.state.look()),
+            *(("an expert", checks.state, checks.state.look()) for checks in sets),
         ]
 
     def added(self, given: Any, keep: Any) -> None:
@@ -91,8 +100,9 @@ class LoopWatch:
 
     def _between(self, pairs: Sequence[Any]) -> Iterator[Any]:
         self._compare("an expert", "the code after its call", self._second, self._read_later)
-        readers = {"the code before a later call": self._first, "an expert": self._checks.state}
-        snapshots = [state.look() for state in readers.values()]
+        readers = [("an expert", checks.state) for checks in self._sets]
+        readers.append(("the code before a later call", self._first))
+        snapshots = [state.look() for _, state in readers]
         shared = {storage_of(p.holder): p for p in self._first.places if isinstance(p, Values)}
         for at, (given, pair) in enumerate(zip(self._inputs[:-1], pairs, strict=False)):
             passed_on = [
@@ -109,7 +119,7 @@ class LoopWatch:
                         "a change in place to an expert's result", place.label, "a later one"
                     )
             if at in (0, len(pairs) - 2):  # Twice, to tell a value that is set only once.
-                for (reader, state), snapshot in zip(readers.items(), snapshots, strict=True):
+                for (reader, state), snapshot in zip(readers, snapshots, strict=True):
                     self._compare("the code after an expert call", reader, state, snapshot)
                     snapshot[:] = state.look()
         yield from pairs[-1:]
@@ -121,7 +131,9 @@ class LoopWatch:
         if storage_of(result) == storage_of(x):
             return True
         with without_dispatch_modes():
-            return (x.is_inference() or self._checks.returns_input) and torch.equal(result, x)
+            return (
+                x.is_inference() or any(checks.returns_input for checks in self._sets)
+            ) and torch.equal(result, x)
 
     def _compare(self, writer: str, reader: str, state: State, snapshot: Snapshot) -> None:
         for place, seen in state.changes(snapshot):
@@ -141,9 +153,9 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if type(leaf) is Tensor]
 
 
-def _calls(node: ast.AST, method: str) -> bool:
+def _calls(node: ast.AST, *methods: str) -> bool:
     function = node.func if isinstance(node, ast.Call) else None
-    return isinstance(function, ast.Attribute) and function.attr == method
+    return isinstance(function, ast.Attribute) and function.attr in methods
 
 
 def _spans(node: Any, line: int) -> bool:
@@ -165,7 +177,7 @@ def _halves(code: CodeType, _file: str, line: int) -> tuple[Names, Names] | None
                 if is_rest and _spans(loop, line):
                     found = names_in([loop]), names_in([rest.target, *rest.body])
         clauses = getattr(node, "generators", None)
-        if clauses and _calls(clauses[0].iter, "map") and _spans(node, line):
+        if clauses and _calls(clauses[0].iter, "map", "exchange") and _spans(node, line):
             element = [getattr(node, part) for part in node._fields if part != "generators"]
             found = names_in(clauses[0].iter.args), names_in([clauses[0].target, *element])
     return found

@@ -75,14 +75,14 @@ class State:
         names: Names | None = None,
         variables: Mapping[str, Any] | None = None,
         scope: dict[str, Any] | None = None,
-        apart: Collection[Any] = (),
+        apart: Callable[[Any], bool] = lambda _: False,
     ) -> None:
         """From objects that are `called`, or from a piece of a function with these `names`.
 
-        That piece has local `variables` and a global `scope`. Nothing `apart` is entered.
+        That piece has local `variables` and a global `scope`. Nothing that is `apart` is entered.
         """
         self.names = Names()
-        self._apart = {id(value) for value in apart}
+        self._apart = apart
         self._functions: set[types.CodeType] = set()
         if names is not None:
             self.names.include_attributes(names)
@@ -156,7 +156,7 @@ class State:
         self._visit(value, way)
 
     def _visit(self, value: Any, way: _Way) -> None:
-        if isinstance(value, PLAIN) or value is MISSING or id(value) in self._apart:
+        if isinstance(value, PLAIN) or value is MISSING or self._apart(value):
             return
         has_uses = isinstance(value, (Tensor, tuple, *CONTAINERS))
         mark = id(value), way.root, has_uses and (way.is_read, way.is_stored, way.keys)
