@@ -3,6 +3,7 @@ executable(
   'fuzzer',
   files(
     'main.cpp',
+    'planner_targets.cpp',
     'schedule_targets.cpp',
     'settings_targets.cpp',
     'source_targets.cpp',

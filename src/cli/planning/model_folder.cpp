@@ -20,19 +20,6 @@ namespace {
 
 constexpr std::size_t kMostWarnings = 3;
 
-ModelKeys builtin_keys() {
-  ModelKeys::Aliases aliases;
-  for (const RuleFile& file : builtin_rule_files()) {
-    if (file.path != "plan/keys.toml") continue;
-    const SettingsTable table = SettingsTable::parse(file.text);
-    for (const std::string& key : table.keys()) {
-      if (key == "format") continue;
-      for (const auto& name : table.strings(key)) aliases[key].push_back(name.value);
-    }
-  }
-  return ModelKeys(std::move(aliases));
-}
-
 // Reads each Python file once, and asks the rewriter for its blocks.
 class SourceCache {
  public:
@@ -239,6 +226,19 @@ LoadedModel load(const ModelInputs& inputs, const std::string& config_path, Proj
 }
 
 }  // namespace
+
+ModelKeys builtin_keys() {
+  ModelKeys::Aliases aliases;
+  for (const RuleFile& file : builtin_rule_files()) {
+    if (file.path != "plan/keys.toml") continue;
+    const SettingsTable table = SettingsTable::parse(file.text);
+    for (const std::string& key : table.keys()) {
+      if (key == "format") continue;
+      for (const auto& name : table.strings(key)) aliases[key].push_back(name.value);
+    }
+  }
+  return ModelKeys(std::move(aliases));
+}
 
 const Project& usable(const Project& project) {
   if (const auto& problem = project.problem) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cli/settings/project.h"
+#include "plan/model_keys.h"
 #include "plan/sizes.h"
 
 namespace epweave {
@@ -25,6 +26,9 @@ struct LoadedModel {
 
 // Reads the config, the source, and any checkpoint headers or records. Throws Error.
 LoadedModel load_model(const ModelInputs& inputs, Projects& projects);
+
+// rules/plan/keys.toml.
+ModelKeys builtin_keys();
 
 // The project, unless its settings are broken. Throws Error.
 const Project& usable(const Project& project);
