@@ -83,9 +83,9 @@ def test_the_plan_is_that_of_the_real_model(built, plan, release, folder):
         [entry["fqn"], entry["class"], entry["form"], sum(map(len, entry["experts_by_rank"]))]
         for entry in planned["boundaries"]
     ] == truth["boundaries"]
-    assert planned["parameters"]["expert"] == truth["expert"]
-    assert planned["parameters"]["total"] == truth["total"] or not planned["parameters"]["exact"]
-    assert planned["parameters"]["exact"] or folder not in COMMON
+    # No model may become an estimate.
+    counts = {"expert": truth["expert"], "total": truth["total"], "exact": True}
+    assert planned["parameters"] == counts
 
 
 @pytest.mark.parametrize("release", CASES)
