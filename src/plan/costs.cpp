@@ -124,11 +124,10 @@ double add_block(const ModelSizes& model, const SizedBlock& sized, const BlockPl
 
   std::vector<std::int64_t> held(ep);
   for (const std::int64_t owner : placement.owners) ++held[owner];
-  const double most = real(std::ranges::max(held));
-  const double part =
-      std::max(most * real(ep) / real(std::ssize(placement.owners)), placement.imbalance);
-  const double served =
-      sized.block.form == RegionKind::kDense ? most * real(ep) : part * real(top_k);
+  const double most = real(std::ranges::max(held)) * real(ep);
+  const double unevenness =
+      std::max(most / real(std::ssize(placement.owners)), std::min(placement.imbalance, real(ep)));
+  const double served = sized.block.form == RegionKind::kDense ? most : unevenness * real(top_k);
   add_activations(model, sized, workload, tokens * served, share);
 
   const double passes = workload.inference ? forward : (workload.recompute ? 2 : 1) * forward + row;

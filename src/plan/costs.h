@@ -25,7 +25,7 @@ struct Costs {
 
 struct BlockPlacement {
   Owners owners;
-  double imbalance = 1;  // As measured, or else routing is taken to be balanced.
+  double imbalance = 1.1;  // As measured, or else what even a well-balanced router gives.
 };
 
 // `placements` has one entry for each block.

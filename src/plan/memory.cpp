@@ -11,6 +11,8 @@ constexpr double kFloatBytes = 4;
 constexpr double kHalfBytes = 2;
 // The loss's backward pass holds the log-probabilities, their gradient and that of the logits.
 constexpr double kLogitCopies = 3;
+// Sorting a row by expert and back keeps several indices, and its routing weight.
+constexpr double kBytesToSortARow = 48;
 
 constexpr std::array<std::pair<std::string_view, double Memory::*>, 8> kParts{{
     {"weights", &Memory::weights},
@@ -252,10 +254,11 @@ void add_activations(const ModelSizes& model, const SizedBlock& sized, const Wor
   const bool is_uncast = sized.block.form == RegionKind::kRouted && !workload.shard_experts;
   const double bytes = is_uncast ? as_double(model.element_bytes) : compute_bytes(model, workload);
   const double width = as_double(sized.block.routing.row_width);
-  // A row is kept as it goes in and as it comes out, and is copied as it is put in order.
-  share.kept += rows * bytes * (2 * width + sized.inner_width);
-  const double passing = workload.inference ? std::max(5 * width, 2 * width + sized.inner_width)
-                                            : std::max(2 * width, sized.inner_width / 2);
+  // A row is kept as it goes in and as it comes out.
+  share.kept += rows * (bytes * (2 * width + sized.inner_width) + kBytesToSortARow);
+  // These are fitted to transformers' grouped experts behind the exchange.
+  const double passing = workload.inference ? 4 * width + 1.25 * sized.inner_width
+                                            : 2 * width + std::max(width, sized.inner_width / 3);
   share.passing = std::max(share.passing, rows * bytes * passing);
 }
 
