@@ -12,8 +12,10 @@ _WIDTH = re.compile(r"hidden_size|d_model|n_embd")
 _HEADS = re.compile(r"(num|(en|de)coder)_(attention_)?heads|n_heads?")
 _CEILINGS = [
     (r"\w*(intermediate_size\w*|ffn_hidden_size|ffn_dim|expert_dim)|d_ff", 48),
-    (r"(moe_)?num_(local_)?experts|n_routed_experts", 8),
-    (r"num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts|experts_per_token", 2),
+    # A test holds these two to the planner's names, in rules/plan/keys.toml.
+    (r"(moe_)?n(um)?_(local_|routed_)?experts?", 8),
+    (r"(n(um)?_)?experts?_per_tok(en)?|moe_(k|top_?k)|topk", 2),
+    (r"(top_k|n_activated|num_selected)_experts", 2),
     (r"zero_expert_num|n_group|num_expert_group", 2),
     (r"topk_group", 1),
     (r"vocab_size\w*", _VOCABULARY),
