@@ -1,10 +1,13 @@
 """Each rank's peak memory while four CPU ranks load and save a Qwen3-MoE checkpoint of 2 GB.
 
+Its FP8 form, and a gpt-oss in MXFP4 with the same sizes, are dequantised as they load.
+
 Memory is the peak resident size above that after the imports, mapped files included, as a multiple
 of the rank's own parameters. It is read from /proc, so this runs on Linux only.
 """
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -13,7 +16,7 @@ import time
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(TESTS / "runtime"), str(TESTS / "census")]
+sys.path[:0] = [str(TESTS / "runtime")]
 
 RANKS = 4
 EXPERTS = 32
@@ -24,25 +27,45 @@ def generate(folder, layers):
     """Writes one model in both of the layouts that stock transformers has for it."""
     import torch
     import transformers
+    from safetensors.torch import load_file
 
     transformers.logging.disable_progress_bar()
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=8192,
-        hidden_size=1024,
-        num_hidden_layers=layers,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-        moe_intermediate_size=768,
-        num_experts=EXPERTS,
-        num_experts_per_tok=4,
-    )
+    sizes = {"vocab_size": 8192, "hidden_size": 1024, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts_per_tok": 4}
+    qwen = transformers.Qwen3MoeConfig(moe_intermediate_size=768, num_experts=EXPERTS, **sizes)
+    gpt = transformers.GptOssConfig(intermediate_size=768, num_local_experts=EXPERTS, **sizes)
     with torch.device("meta"):
-        model = transformers.Qwen3MoeForCausalLM(config)
+        model, other = transformers.Qwen3MoeForCausalLM(qwen), transformers.GptOssForCausalLM(gpt)
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.data.uniform_(-0.02, 0.02)
     model.save_pretrained(f"{folder}/listed")
     model.save_pretrained(f"{folder}/fused", save_original_format=False)
+
+    state = {}
+    for key, value in load_file(f"{folder}/listed/model.safetensors").items():
+        state[key] = value.to(torch.float8_e4m3fn if "proj" in key else torch.bfloat16)
+        if "proj" in key:
+            state[f"{key}_scale_inv"] = torch.ones([length // 128 for length in value.shape])
+    _write(f"{folder}/fp8", qwen, state, quant_method="fp8", weight_block_size=[128, 128])
+    state = {}
+    for key, value in other.state_dict().items():
+        if value.dim() == 3:
+            blocks = EXPERTS, value.shape[2], value.shape[1] // 32
+            state[f"{key}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+            state[f"{key}_scales"] = torch.full(blocks, 120, dtype=torch.uint8)
+        else:
+            state[key] = torch.ones(value.shape, dtype=torch.bfloat16)
+    _write(f"{folder}/mxfp4", gpt, state, quant_method="mxfp4")
     return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def _write(folder, config, state, **quantisation):
+    from safetensors.torch import save_file
+
+    Path(folder).mkdir()
+    settings = config.to_dict() | {"dtype": "bfloat16", "quantization_config": quantisation}
+    Path(folder, "config.json").write_text(json.dumps(settings))
+    save_file(state, f"{folder}/model.safetensors")
 
 
 def _memory(field):
@@ -52,7 +75,7 @@ def _memory(field):
 
 def measure(folder):
     """On each rank: its parameters' bytes, and the peak bytes and seconds of each step."""
-    from transformers import Qwen3MoeForCausalLM
+    from transformers import GptOssForCausalLM, Qwen3MoeForCausalLM
 
     from epweave import from_pretrained, save_pretrained
 
@@ -65,8 +88,11 @@ def measure(folder):
         return result, (_memory("VmHWM") - imports, time.perf_counter() - start)
 
     # Release 4 does not know the name under which release 5 stores the number of experts.
-    options = {"num_experts": EXPERTS, "progress": False}
-    model, loading = measured(from_pretrained, Qwen3MoeForCausalLM, folder, **options)
+    cls, options = Qwen3MoeForCausalLM, {"num_experts": EXPERTS}
+    if folder.endswith("mxfp4"):
+        cls, options = GptOssForCausalLM, {}
+    options |= {"dequantize": True, "progress": False}
+    model, loading = measured(from_pretrained, cls, folder, **options)
     _, saving = measured(save_pretrained, model, Path(folder).with_name("saved"))
     return sum(parameter.nbytes for parameter in model.parameters()), loading, saving
 
@@ -83,27 +109,26 @@ def report(title, by_rank):
 
 def main(layers=6):
     import loading  # The ranks find functions by this name, and not as `__main__`.
-    from copies import installed_transformers, rewritten_copy
     from ranks import Ranks
 
     default = TESTS.parent / "build/release/src/cli/epweave"
-    binary = os.environ.setdefault("EPWEAVE_BINARY", str(default))
+    os.environ.setdefault("EPWEAVE_BINARY", str(default))
     source = TESTS.parent / "src/python"
     with tempfile.TemporaryDirectory() as folder:
         with Ranks(1) as writer:
             (size,) = writer.run(loading.generate, folder, layers, seconds=900)
         print(f"A checkpoint of {size / 1e9:.2f} GB on {RANKS} ranks")
-        path = [rewritten_copy(installed_transformers(), folder, binary, "qwen3_moe").parent]
         cases = [
-            ("Stacked experts from a key for each expert", "listed", path),
-            ("Stacked experts from fused keys", "fused", path),
+            ("Stacked experts from a key for each expert", "listed", []),
+            ("Stacked experts from fused keys", "fused", []),
+            ("Stacked experts from FP8, into bfloat16", "fp8", []),
+            ("Stacked experts from MXFP4, into bfloat16", "mxfp4", []),
         ]
         if older := os.environ.get("EPWEAVE_TRANSFORMERS_4"):
-            copy = rewritten_copy(Path(older) / "transformers", f"{folder}/4", binary, "qwen3_moe")
-            cases.append(("ModuleList experts", "listed", [copy.parent, older]))
+            cases.append(("ModuleList experts", "listed", [older]))
         worst = 0.0
         for title, layout, libraries in cases:
-            preload = ["transformers.models.qwen3_moe.modeling_qwen3_moe"]
+            preload = [f"transformers.models.{m}.modeling_{m}" for m in ("qwen3_moe", "gpt_oss")]
             with Ranks(RANKS, [*libraries, source], preload) as ranks:
                 by_rank = ranks.run(loading.measure, f"{folder}/{layout}", seconds=900)
             worst = max(worst, report(title, by_rank))

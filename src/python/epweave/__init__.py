@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._balancing.loads import expert_loads as expert_loads
+    from ._balancing.rebalance import rebalance as rebalance
     from ._boundary.boundary import local_experts as local_experts
     from ._checkpoints.loading import from_pretrained as from_pretrained
     from ._checkpoints.saving import save_pretrained as save_pretrained
@@ -37,6 +39,7 @@ _EXPORTS = {
     "TrainingState": "_checkpoints.training_state",
     "clip_grad_norm_": "_training.clipping",
     "dump": "_diagnostics.dump",
+    "expert_loads": "_balancing.loads",
     "expert_parameters": "_parallel_model",
     "from_pretrained": "_checkpoints.loading",
     "full_state_dict": "_checkpoints.state",
@@ -47,6 +50,7 @@ _EXPORTS = {
     "no_sync": "_training.gradients",
     "parallelize": "_setup.parallelize",
     "profile": "_diagnostics.profile",
+    "rebalance": "_balancing.rebalance",
     "reduce_gradients": "_training.gradients",
     "save_pretrained": "_checkpoints.saving",
 }

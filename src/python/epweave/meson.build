@@ -1,5 +1,6 @@
 caches = ['__pycache__']
 foreach package : [
+  '_balancing',
   '_boundary',
   '_checkpoints',
   '_compat',

@@ -1,0 +1,1 @@
+"""Counts the tokens that each expert gets, and moves experts so that the ranks get as many."""
