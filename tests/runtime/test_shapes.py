@@ -10,6 +10,7 @@ import cases
 import pytest
 import torch
 import torch.distributed as dist
+from meshes import mesh_of
 from parity import assert_close, assert_matches_one_process, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -132,13 +133,40 @@ def test_what_stepwise_cannot_do_raises_on_every_rank(two_ranks, running, name):
     two_ranks.run(_is_loud, running, name)
 
 
+def _stored(path):
+    stored = {"__name__": "stored"}
+    exec(compile(path.read_text(), "<stored>", "exec"), stored)
+    torch.manual_seed(0)
+    return stored["Block"]()
+
+
 def _stored_source_runs(paths):
     for path in paths:
-        stored = {"__name__": "stored"}
-        exec(compile(path.read_text(), "<stored>", "exec"), stored)
-        torch.manual_seed(0)
-        assert_matches_one_process(stored["Block"](), lambda m, r: m(tokens(r, 9 + r, 8)), steps=1)
+        assert_matches_one_process(_stored(path), lambda m, r: m(tokens(r, 9 + r, 8)), steps=1)
 
 
 def test_source_that_was_stored_in_format_2_runs(two_ranks, repository):
     two_ranks.run(_stored_source_runs, sorted(repository.glob("fixtures/formats/source-v2/*.py")))
+
+
+def _stored_source_on_meshes(paths):
+    def with_shared_batches(model):
+        return epweave.parallelize(model, 2, mesh=mesh_of(dp=2, tp=2))
+
+    for path in paths:
+        try:
+            model, reference = assert_matches_one_process(
+                _stored(path),
+                lambda m, r: m(tokens(r // 2, 9 + r // 2, 8)),
+                parallelize=with_shared_batches,
+                steps=1,
+            )
+            x = tokens(dist.get_rank() // 2, 5, 8)
+            assert_close(copy.deepcopy(model)(x), reference(x), "a copy's output")
+        except Exception as error:
+            raise AssertionError(path.name) from error
+
+
+def test_format_2_with_replicas_shared_batches_and_copies(four_ranks, repository):
+    paths = sorted(repository.glob("fixtures/formats/source-v2/*.py"))
+    four_ranks.run(_stored_source_on_meshes, paths)
