@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
+#include "rewrite/code_printer.h"
 #include "rewrite/source_format.h"
-#include "rewrite/statement_printer.h"
 #include "rewrite/wrapper.h"
 #include "syntax/nodes.h"
 #include "text/lines.h"
@@ -57,79 +57,6 @@ struct LoopText {
   std::vector<KeptText> kept;  // By arm.
 };
 
-const Node& statement_at(const Node& root, Span span) {
-  return *find_node(root, [&](const Node& node) {
-    return node.span == span && &node != &root && node.parent->is("block");
-  });
-}
-
-// What the method does with ranks of its own must stay dormant.
-class GuardedPrinter : public StatementPrinter {
- public:
-  GuardedPrinter(const SourceIndex& index, const FunctionInfo& method,
-                 const MethodContract& contract, const Layout& layout)
-      : StatementPrinter(index, layout.unit, layout.newline),
-        method_(method),
-        contract_(contract),
-        layout_(layout) {}
-
- protected:
-  void print(const Node& statement, const std::string& indent) override {
-    guard(statement, indent);
-    copy(statement, indent);
-  }
-
-  void guard(const Node& statement, const std::string& indent) {
-    if (std::ranges::find(contract_.own_exchanges, statement.span) == contract_.own_exchanges.end())
-      return;
-    call_line(indent, "raise RuntimeError",
-              {concat("f\"{type(", method_.receiver,
-                      ").__name__}: turn off its own EP to use epweave's\"")},
-              {});
-  }
-
-  void call_line(const std::string& indent, const std::string& head,
-                 const std::vector<std::string>& arguments, const std::string& comment) {
-    line(indent, layout_.call(indent, head, arguments) + comment);
-  }
-
-  void substitute_text(Span span, std::string text) {
-    substitute(span, [text = std::move(text)](const std::string&) { return text; });
-  }
-
-  [[nodiscard]] const FunctionInfo& method() const { return method_; }
-  [[nodiscard]] const MethodContract& contract() const { return contract_; }
-  [[nodiscard]] const Layout& layout() const { return layout_; }
-
- private:
-  const FunctionInfo& method_;
-  const MethodContract& contract_;
-  const Layout& layout_;
-};
-
-// The function that an expert's owner runs.
-class CodePrinter : public GuardedPrinter {
- public:
-  using GuardedPrinter::GuardedPrinter;
-
-  void run(const std::string& name, const ExpertCode& code, bool takes_receiver,
-           const std::string& indent) {
-    std::vector<std::string> parameters;
-    if (takes_receiver) parameters.emplace_back(method().receiver);
-    for (const ExpertCode::Input& input : code.inputs) {
-      parameters.push_back(input.name);
-      for (const Span use : input.uses) substitute_text(use, input.name);
-    }
-    call_line(indent, "def " + name, parameters, ":");
-    const std::string inner = indent + unit();
-    for (const Span span : code.statements) print(statement_at(method().body(), span), inner);
-    const std::string result = code.variable.empty() ? render(code.result, inner) : code.variable;
-    const bool breaks = result.find_first_of("\r\n") != std::string::npos;
-    line(inner, breaks ? concat("return (", result, ')') : "return " + result);
-    line({}, {});
-  }
-};
-
 class BranchPrinter : public GuardedPrinter {
  public:
   BranchPrinter(const SourceIndex& index, const FunctionInfo& method,
@@ -151,10 +78,8 @@ class BranchPrinter : public GuardedPrinter {
 
   std::string run(std::string indent) {
     std::string functions;
-    for (const Function& function : functions_) {
-      CodePrinter printer(index(), method(), contract(), layout());
-      printer.run(function.name, *function.code, function.is_inline, indent);
-      functions += printer.output();
+    for (const ExpertFunction& function : functions_) {
+      functions += print_expert_code(index(), method(), contract(), layout(), function, indent);
     }
     if (contract().in_rounds) {
       line(indent, concat("with ", boundary(), ".rounds() as ", rounds_, ':'));
@@ -171,12 +96,6 @@ class BranchPrinter : public GuardedPrinter {
   }
 
  private:
-  struct Function {
-    std::string name;
-    const ExpertCode* code = nullptr;
-    bool is_inline = false;
-  };
-
   [[nodiscard]] std::string boundary() const {
     return concat(method().receiver, '.', format::kBoundary);
   }
@@ -275,7 +194,7 @@ class BranchPrinter : public GuardedPrinter {
   std::string define(const ExpertCode& code, bool is_inline) {
     for (const Span statement : code.statements) moved_.emplace_back(statement, "");
     const std::string name = names_.fresh(is_inline ? "run_experts" : "run_expert");
-    return functions_.emplace_back(Function{name, &code, is_inline}).name;
+    return functions_.emplace_back(ExpertFunction{name, &code, is_inline}).name;
   }
 
   // The callee, and then its arguments.
@@ -283,7 +202,7 @@ class BranchPrinter : public GuardedPrinter {
                                                        const std::string& indent) const {
     std::vector<std::string> arguments;
     if (call.code) {
-      arguments.push_back(std::ranges::find(functions_, &*call.code, &Function::code)->name);
+      arguments.push_back(std::ranges::find(functions_, &*call.code, &ExpertFunction::code)->name);
       for (const ExpertCode::Input& input : call.code->inputs)
         arguments.push_back(reindented(input.uses.front(), indent));
       return arguments;
@@ -473,7 +392,7 @@ class BranchPrinter : public GuardedPrinter {
   std::string rounds_;
   std::map<std::string, std::string> calls_;
   std::vector<LoopText> loops_;
-  std::vector<Function> functions_;
+  std::vector<ExpertFunction> functions_;
   std::vector<Moved> moved_;
   bool in_second_half_ = false;
 };

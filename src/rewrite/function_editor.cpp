@@ -148,7 +148,8 @@ void FunctionEditor::bind_originals(std::vector<Edit>& edits) const {
         newline_near(source, line.code.end));
     // mypy does not look into a function that has no annotations.
     const bool checked = line.depth == 0 || index_.masked().find("->") != std::string_view::npos;
-    edits.push_back({{line.whole.begin, line.whole.begin}, checked ? commented(index_, binding, pragmas::kNewMethod) : binding});
+    edits.push_back({{line.whole.begin, line.whole.begin},
+                     checked ? commented(index_, binding, pragmas::kNewMethod) : binding});
   }
   for (const Install& added : unused) edits.push_back({added.line->whole, ""});
 }

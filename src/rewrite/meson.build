@@ -2,6 +2,7 @@ library_sources += files(
   'branch.cpp',
   'class_editor.cpp',
   'class_header.cpp',
+  'code_printer.cpp',
   'description.cpp',
   'elision.cpp',
   'file_editor.cpp',
