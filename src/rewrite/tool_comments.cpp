@@ -200,11 +200,7 @@ std::string& Draft::comment_at(std::size_t end_of_line) {
 
 void Draft::add(const LogicalLine& line, std::string_view comment) {
   std::string& present = comment_at(place_in(line, 0));
-  if (std::ranges::none_of(pieces_of(present), [&](const Piece& piece) {
-        return tool_of(piece.text) == tool_of(comment);
-      })) {
-    join_comment(present, comment);
-  }
+  if (present.empty()) present = comment;
 }
 
 void Draft::inherit(const SourceIndex& old, const std::vector<Span>& regions, Pieces generated) {
@@ -219,7 +215,7 @@ void Draft::inherit(const SourceIndex& old, const std::vector<Span>& regions, Pi
 
   struct Heir {
     std::string_view piece;
-    const LogicalLine* line;  // Null if its statement is gone.
+    const LogicalLine* line;         // Null if its statement is gone.
     std::optional<std::size_t> row;  // None for a line of its own, above the statement.
   };
   std::vector<Heir> heirs;
@@ -236,7 +232,8 @@ void Draft::inherit(const SourceIndex& old, const std::vector<Span>& regions, Pi
         present = comments_of(index_, {above, heir.line->whole.end}).for_tools;
       }
       if (heir.line != nullptr && owner->whole.contains(comment) &&
-          !trimmed_right(Span{line_begin(source, comment.begin), comment.begin}.of(source)).empty()) {
+          !trimmed_right(Span{line_begin(source, comment.begin), comment.begin}.of(source))
+               .empty()) {
         // Rows correspond only if the statement is wrapped as it was.
         const bool alike = rows_before(source_, *heir.line, heir.line->code.end) ==
                            rows_before(source, *owner, owner->code.end);
@@ -246,10 +243,10 @@ void Draft::inherit(const SourceIndex& old, const std::vector<Span>& regions, Pi
         if (!piece.for_tool) continue;
         heir.piece = piece.text;
         if (take(present, piece.text)) {
-take(generated, piece.text);
-} else {
-heirs.push_back(heir);
-}
+          take(generated, piece.text);
+        } else {
+          heirs.push_back(heir);
+        }
       }
     }
   }
@@ -258,8 +255,9 @@ heirs.push_back(heir);
     if (row) {
       join_comment(comment_at(place_in(*line, *row)), piece);
     } else {
-      own_lines_.push_back({{line->whole.begin, line->whole.begin},
-                            concat(index_.indent_of(*line), piece, newline_near(source_, line->code.end))});
+      own_lines_.push_back(
+          {{line->whole.begin, line->whole.begin},
+           concat(index_.indent_of(*line), piece, newline_near(source_, line->code.end))});
     }
   }
 }

@@ -56,7 +56,7 @@ class Draft {
   [[nodiscard]] const SourceIndex& index() const { return index_; }
   [[nodiscard]] std::span<const LogicalLine> lines() const;
 
-  // Unless the line already has a comment for that tool.
+  // Unless the line has a comment: mypy wants `type: ignore` first, and TorchScript last.
   void add(const LogicalLine& line, std::string_view comment);
   // Takes over the tools' comments in `regions` of `old`, which this draft replaces, other than
   // those that were `generated` there. Each goes with its statement, or with what that became.

@@ -73,6 +73,11 @@ def test_the_search_agrees_with_git(run_epweave, main, excludes, kind, monkeypat
     assert pending(run_epweave("rewrite", "--check", cwd=root)) == expected
 
 
+def test_naming_a_folder_does_not_name_the_ignored_files_in_it(run_epweave, main, excludes):
+    write_files(main, ["fresh/mine_a.py"])
+    assert pending(run_epweave("rewrite", "--check", "fresh", cwd=main)) == []
+
+
 def test_without_git_the_ignore_files_are_read(run_epweave, main):
     write_files(main, ["local.py", "old_x.py"])
     found = pending(run_epweave("rewrite", "--check", cwd=main, env={"PATH": "/nowhere"}))

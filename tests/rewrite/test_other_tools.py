@@ -147,6 +147,9 @@ def test_torchscript_takes_no_comment_for_a_signature(project):
     for source in (listed, listed + "torch.jit.script(Listed())\n"):
         assert "no-any-return" in project.rewrite(source)
         assert get_type_line(project.read()) is None
+    assert (
+        get_type_line(project.rewrite(listed.replace("return out", "return out  # Sum."))) is None
+    )
 
 
 COMMENTS = [

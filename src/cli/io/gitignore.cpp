@@ -26,8 +26,8 @@ GitIgnore GitIgnore::above(std::string_view folder) {
 
 std::optional<GitIgnore> GitIgnore::from_git(std::string_view folder) {
   auto paths = ignored_by_git(std::string(folder));
-  // git lists the folder itself if all of it is ignored, and then nothing else.
-  if (!paths || std::ranges::binary_search(*paths, concat(folder, '.'))) return std::nullopt;
+  // If the folder itself is ignored, git lists it and nothing else.
+  if (!paths || *paths == std::vector{concat(folder, '.')}) return std::nullopt;
   GitIgnore rules;
   rules.listed_ = std::make_shared<const std::vector<std::string>>(std::move(*paths));
   return rules;
