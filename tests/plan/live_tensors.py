@@ -1,0 +1,57 @@
+"""Measures the most bytes that live tensors hold at once."""
+
+import weakref
+from unittest import mock
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class _LiveTensors(TorchDispatchMode):
+    """Counts each storage that an operator gives, for as long as it lives."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak = 0
+        self._sizes = {}
+        self._total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.see([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
+        return result
+
+    def see(self, values):
+        for value in values:
+            tensor = value._local_tensor if isinstance(value, DTensor) else value
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                self.count(tensor.untyped_storage())
+
+    def count(self, storage):
+        key = id(storage)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        grown = storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+        self._total += grown
+        self.peak = max(self.peak, self._total)
+
+    def _forget(self, key):
+        self._total -= self._sizes.pop(key)
+
+
+def peak_of(work, tensors):
+    """`tensors` are those that live already."""
+    live, resize = _LiveTensors(), torch.UntypedStorage.resize_
+
+    def resized(storage, size):  # FSDP2 gathers and frees weights this way.
+        resize(storage, size)
+        live.count(storage)
+        return storage
+
+    live.see(tensors)
+    with live, mock.patch.object(torch.UntypedStorage, "resize_", resized):
+        work()
+    return live.peak
