@@ -1,5 +1,7 @@
 """A tiny model of the installed transformers, and Trainer runs on it. These run on the ranks."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from runs import sequences
@@ -55,7 +57,7 @@ def arguments(folder, cls=None, **settings):
         "use_cpu": True,
         "bf16": False,
         "max_steps": 4,
-        "per_device_train_batch_size": 4 // dist.get_world_size(),
+        "per_device_train_batch_size": 4 // int(os.environ.get("WORLD_SIZE", "1")),
         "per_device_eval_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "gradient_checkpointing": False,

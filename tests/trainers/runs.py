@@ -10,6 +10,7 @@ import torch.distributed as dist
 from parity import loss_of
 
 import epweave
+from epweave._parallel_model import ParallelModel
 
 CASES = [
     pytest.param("stacked", False, id="stacked"),
@@ -57,6 +58,11 @@ def loss(model, ids):
 def sgd(parameters):
     """AdamW would hide a wrong scale."""
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+
+
+def was_rebalanced(model):
+    sets = ParallelModel.of(model).sets
+    return any(list(s.placement.owners) != sorted(s.placement.owners) for s in sets)
 
 
 def assert_same(actual, expected, start, tolerance=1e-3):

@@ -13,6 +13,7 @@ from runs import (
     sequences,
     sgd,
     small_model,
+    was_rebalanced,
 )
 from torch import nn
 from torch.utils.data import DataLoader
@@ -60,10 +61,11 @@ def _resumed(folder, kind, sharded):
     expected = stock.get_state_dict(parts[0])
     assert min(expected_norms) > 1
 
-    first = _ours(gradient_accumulation_steps=2)
+    first = _ours(gradient_accumulation_steps=2, rebalance_every=1)
     model, optimizer, loader = _prepared(first, small_model(kind))
     assert len(optimizer.param_groups[0]["params"]) == len(list(model.parameters()))
     norms = _epoch(first, model, optimizer, loader)
+    assert was_rebalanced(model)
     first.save_state(folder / "state")
 
     second = _ours(gradient_accumulation_steps=2, ep_size=1 if kind == "listed" else 2)

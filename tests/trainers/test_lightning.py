@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.distributed as dist
-from runs import CASES, assert_same, launched, loss, refused, sequences, sgd, small_model
+from runs import (
+    CASES,
+    assert_same,
+    launched,
+    loss,
+    refused,
+    sequences,
+    sgd,
+    small_model,
+    was_rebalanced,
+)
 from torch.utils.data import DataLoader
 
 import epweave
@@ -34,7 +44,7 @@ def _module(model):
     return Module()
 
 
-def _trainer(folder, strategy="ours", epochs=2, idle_experts=True, **settings):
+def _trainer(folder, strategy="ours", epochs=2, rebalance_every=None, **settings):
     import lightning
     from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.strategies import DDPStrategy
@@ -43,9 +53,9 @@ def _trainer(folder, strategy="ours", epochs=2, idle_experts=True, **settings):
 
     environment = {"cluster_environment": LightningEnvironment()}
     if strategy == "ours":
-        strategy = ExpertParallelStrategy(**environment)
+        strategy = ExpertParallelStrategy(rebalance_every=rebalance_every, **environment)
     else:
-        strategy = DDPStrategy(find_unused_parameters=idle_experts, **environment)
+        strategy = DDPStrategy(find_unused_parameters=True, **environment)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, **quiet, **settings}
     return lightning.Trainer(
@@ -76,7 +86,9 @@ def _resumed(folder, kind, sharded):
     start = _module(small_model(kind)).state_dict()
 
     keep = ModelCheckpoint(folder / "ours", save_last=True)
-    _trainer(folder, callbacks=[keep]).fit(_module(small_model(kind)), _loader(16), _loader(5))
+    module = _module(small_model(kind))
+    _trainer(folder, rebalance_every=1, callbacks=[keep]).fit(module, _loader(16), _loader(5))
+    assert was_rebalanced(module)
     files = {path.name for path in folder.glob("ours/*.ckpt")}
     assert len(files) == 2
     assert sorted(p.parent.name for p in folder.glob("ours/optimizer_state/*/*")) == sorted(files)
@@ -136,7 +148,7 @@ def _stock_strategy(folder):
 
     module, reference = parallel(), _module(small_model("stacked", experts=4))
     for each in (reference, module):
-        trainer = _trainer(folder, "stock", epochs=1, idle_experts=False, **plain)
+        trainer = _trainer(folder, "stock", epochs=1, **plain)
         trainer.fit(each, _loader(16), _loader(4))
     if state := epweave.full_state_dict(module):
         start = _module(small_model("stacked", experts=4)).state_dict()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from parity import assert_close, assert_same_gradients, loss_of
+from runs import launched
 
 import epweave
 
@@ -61,6 +62,7 @@ def _assert_same_weights(actual, expected):
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+@launched()
 def _round_trip(folder, kind, when, ep_size=None, **shape):
     rank, world = dist.get_rank(), dist.get_world_size()
     if when == "before":
@@ -181,6 +183,24 @@ def _distinct(folder, kind):
 @pytest.mark.parametrize("kind", TARGETS)
 def test_one_seed_gives_each_expert_its_own_adapter(two, tmp_path, kind):
     two.run(_distinct, tmp_path, kind)
+
+
+def _rebalanced(folder, kind):
+    def skewed():
+        base = _base(kind)
+        base.layers[0].moe.router.bias.data[:2] += 3
+        return base
+
+    model = _adapted(epweave.parallelize(skewed()), kind)
+    _train(model, [dist.get_rank()])
+    epweave.save_pretrained(model, folder)
+    assert epweave.rebalance(model)
+    _assert_same_output(model, _reloaded(folder, skewed()))
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_adapters_move_with_their_experts(two, tmp_path, kind):
+    two.run(_rebalanced, tmp_path, kind)
 
 
 def _count_in_the_block():

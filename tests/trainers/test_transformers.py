@@ -1,11 +1,17 @@
 """Our Trainer, against the stock one on a model that is not parallel. No source is rewritten."""
 
+import json
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
 from hub_models import arguments, examples, load, logged, with_sgd, write_model
 from ranks import Ranks
-from runs import assert_same, assert_same_model, launched, refused
+from runs import assert_same, assert_same_model, launched, refused, was_rebalanced
+from safetensors.torch import load_file
 
 import epweave
 
@@ -35,7 +41,8 @@ def _first_half(folder, sharded=False):
     model = load(write_model(folder / "start"))
     if sharded:
         epweave.fully_shard(epweave.parallelize(model, ep_size=2))
-    _trainer(model, folder / "first", **_EVALUATING).train()
+    _trainer(model, folder / "first", options={"rebalance_every": 1}, **_EVALUATING).train()
+    assert was_rebalanced(model)
 
 
 @launched()
@@ -62,12 +69,29 @@ def test_resuming_from_four_ranks_on_two(two, four, tmp_path, sharded):
     two.run(_second_half, tmp_path, sharded)
 
 
+def _alone(folder):
+    """Leaves the group, and goes on as a script that was started without torchrun."""
+    from accelerate.state import AcceleratorState
+
+    own = folder / f"alone-{dist.get_rank()}"
+    dist.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    AcceleratorState._reset_state(reset_partial_state=True)
+    # Release 4 keeps the checkpoint's batch size.
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    trainer = _trainer(load(folder / "start"), own, save_strategy="no", **sizes)
+    trainer.train(str(folder / "first/checkpoint-2"))
+    assert_same_model(trainer.model, *(load(folder / x).state_dict() for x in ("end", "start")))
+
+
 @pytest.mark.parametrize("release", ["transformers_4", "transformers_newest"])
 def test_other_releases(request, tmp_path, release):
-    preload = ["pytest", "parity", "epweave.integrations.transformers"]
-    with Ranks(2, [request.getfixturevalue(release)], preload) as ranks:
+    preload = ["pytest", "parity", "without_datasets", "epweave.integrations.transformers"]
+    with Ranks(2, [request.getfixturevalue(release), Path(__file__).parent], preload) as ranks:
         ranks.run(_first_half, tmp_path)
         ranks.run(_second_half, tmp_path)
+        ranks.run(_alone, tmp_path)
 
 
 @launched()
@@ -92,6 +116,36 @@ def _best_model(folder):
 
 def test_loading_the_best_model(two, tmp_path):
     two.run(_best_model, tmp_path)
+
+
+@launched()
+def _planned(folder, binary):
+    """With adapters that transformers adds itself, and which the plan knows nothing of."""
+    import peft
+
+    start = write_model(folder / "start")
+    command = [binary, "plan", "--json", start, "--world-size", "2", "--ep", "2"]
+    plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    for boundary in plan["boundaries"]:
+        boundary["experts_by_rank"] = [[1, 4], [0, 2, 3, 5]]
+    runs = []
+    for ours in (False, True):
+        torch.manual_seed(0)
+        model = load(start)
+        model.add_adapter(peft.LoraConfig(target_modules=[], target_parameters=["down_proj"]))
+        before = {key: value.clone() for key, value in model.state_dict().items()}
+        options = {"plan": plan} if ours else {}
+        runs.append(_trainer(model, folder / str(ours), ours, options, max_steps=2))
+        runs[-1].train()
+    assert len(epweave.local_experts(model.model.layers[0].mlp)) == 2 + 2 * dist.get_rank()
+    assert_same_model(model, runs[0].model.state_dict(), before)
+    dist.barrier()
+    files = (folder / f"{ours}/checkpoint-2/adapter_model.safetensors" for ours in (True, False))
+    torch.testing.assert_close(*map(load_file, files))
+
+
+def test_a_plan(two, tmp_path, binary):
+    two.run(_planned, tmp_path, binary)
 
 
 @launched()
@@ -144,6 +198,8 @@ def _refusals(folder):
     start = write_model(folder / "start")
     with refused("Put TrainerMixin first"):
         type("Late", (transformers.Trainer, TrainerMixin), {})
+    with refused("rebalance_every is 0"):
+        _trainer(load(start), folder, options={"rebalance_every": 0})
     with refused("folder that all ranks share"):
         _trainer(load(start), folder, save_on_each_node=True)
     _trainer(load(start), folder, ours=False, max_steps=2).train()

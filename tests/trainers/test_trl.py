@@ -56,6 +56,7 @@ def _resumed(folder, method, lora):
 
     def make(name, ours=True):
         options = {"peft_config": _lora()} if lora else {}
+        options |= {"rebalance_every": 1} if name == "first" else {}
         settings = {"seed": 0, "gradient_checkpointing": True, "max_grad_norm": 0.1}
         return _trainer(method, start, folder / name, ours, options, **settings)
 

@@ -75,6 +75,11 @@ def resize(wrapper: Any, shape: tuple[int, ...], length: int) -> None:
         wrapper.get_delta_weight = functools.partial(_delta_weight, wrapper)
 
 
+def is_local_size(attributes: Any, name: Any) -> bool:
+    """Whether `resize` sets this attribute, which may then differ between ranks."""
+    return name in ("num_experts", "out_features") and bool(attributes.get("parameter_name", None))
+
+
 def _delta_weight(wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:
     """PEFT fails on a stack of no experts, and takes a stack of one for a linear layer's weight."""
     if wrapper.num_experts == 0:

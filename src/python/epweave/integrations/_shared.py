@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._balancing.rebalance import rebalance
 from .._checkpoints.training_state import TrainingState
 from .._errors import refusal
 from .._parallel_model import ParallelModel, is_parallel
@@ -29,6 +31,14 @@ class Settings:
     label: str
     ep_size: int | None
     plan: PlanSource | None
+    rebalance_every: int | None
+
+    def __post_init__(self) -> None:
+        every = self.rebalance_every
+        if every is not None and (type(every) is not int or every < 1):
+            raise refusal(
+                self.label, f"rebalance_every is {every!r}", "Give a number of steps, or None"
+            )
 
     def apply(self, model: nn.Module) -> None:
         """Makes the model parallel if it is not yet, and alike on all ranks. Collective."""
@@ -62,6 +72,31 @@ class Settings:
             "it gives each rank a batch of its own, which tensor and pipeline parallelism forbid",
             "Plan with --tp 1 --pp 1, or write the loop yourself",
         )
+
+
+class Rebalancer:
+    """Counts the first optimizer's steps. Gradients move too, so others may have yet to step."""
+
+    def __init__(
+        self,
+        every: int | None,
+        current: Callable[[], tuple[Sequence[nn.Module], Sequence[Optimizer]]],
+    ) -> None:
+        self._every, self._current = every, current
+        self._steps = 0
+        self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def watch(self, optimizer: Optimizer) -> None:
+        if self._every is not None and optimizer not in self._watched:
+            self._watched.add(optimizer)
+            optimizer.register_step_post_hook(self._after_step)
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        models, optimizers = self._current()
+        if self._every is not None and optimizers and optimizer is optimizers[0]:
+            self._steps += 1
+            for model in models if self._steps % self._every == 0 else ():
+                rebalance(model, *optimizers)
 
 
 def save_optimizers(

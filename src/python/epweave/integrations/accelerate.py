@@ -13,6 +13,7 @@ from typing import Any
 
 import accelerate
 import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 from .._checkpoints.saving import save_pretrained
@@ -25,7 +26,7 @@ from .._parallel_model import ParallelModel, is_parallel
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
-from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, save_optimizers
+from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
 
 __all__ = ["Accelerator"]
 
@@ -37,10 +38,15 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def __init__(
-        self, *args: Any, ep_size: int | None = None, plan: PlanSource | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        ep_size: int | None = None,
+        plan: PlanSource | None = None,
+        rebalance_every: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._start(Settings("Accelerator", ep_size, plan))
+        self._start(Settings("Accelerator", ep_size, plan, rebalance_every))
 
     @classmethod
     def _take_over(cls, stock: Any, settings: Settings) -> Accelerator:
@@ -56,6 +62,7 @@ class Accelerator(accelerate.Accelerator):
         self._deferred: list[nn.Module] = []
         self._dropped: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._no_experts: ExpertParallelError | None = None
+        self._rebalancer = Rebalancer(settings.rebalance_every, self._in_training)
         kind = self.distributed_type.value
         if not kind.startswith(("NO", "MULTI_")) or self.parallelism_config is not None:
             raise refusal(
@@ -86,6 +93,10 @@ class Accelerator(accelerate.Accelerator):
     def _parallel(self) -> list[nn.Module]:
         return [model for model in prepared_models(self) if is_parallel(model)]
 
+    def _in_training(self) -> tuple[list[nn.Module], list[Any]]:
+        models = [model for model in self._parallel() if model in self._trained]
+        return models, [plain_optimizer(optimizer) for optimizer in prepared_optimizers(self)]
+
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
@@ -102,6 +113,7 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         prepared = super().prepare_optimizer(optimizer, device_placement)
+        self._rebalancer.watch(plain_optimizer(prepared))
         self._fit_optimizers()
         return prepared
 
@@ -147,7 +159,7 @@ class Accelerator(accelerate.Accelerator):
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         parameters = list(parameters)
-        models = [m for m in self._parallel() if m in self._trained]
+        models, _ = self._in_training()
         if not models:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self.unscale_gradients()
@@ -223,9 +235,16 @@ class Accelerator(accelerate.Accelerator):
         withheld = list(listed) if self._parallel() else []
         del listed[: len(withheld)]
         try:
-            yield [optimizer.optimizer for optimizer in withheld]
+            yield [plain_optimizer(optimizer) for optimizer in withheld]
         finally:
             listed[:0] = withheld
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    """The one inside accelerate's wrappers, whose steps depend on the state of the loop."""
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def needs_a_shared_folder(label: str) -> Exception:

@@ -24,7 +24,7 @@ from .._guards.generation import join
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
-from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, save_optimizers
+from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
 
 __all__ = ["ExpertParallelStrategy"]
 
@@ -43,6 +43,7 @@ class ExpertParallelStrategy(DDPStrategy):
         ep_size: int | None = None,
         plan: PlanSource | None = None,
         *,
+        rebalance_every: int | None = None,
         accelerator: Any = None,
         parallel_devices: Any = None,
         cluster_environment: Any = None,
@@ -60,7 +61,8 @@ class ExpertParallelStrategy(DDPStrategy):
             process_group_backend=process_group_backend,
             timeout=timeout,
         )
-        self._settings = Settings(_LABEL, ep_size, plan)
+        self._settings = Settings(_LABEL, ep_size, plan, rebalance_every)
+        self._rebalancer = Rebalancer(rebalance_every, self._in_training)
         self._is_deferred = False
         self._joining = _Joining()
         self._loaded_from = Path()
@@ -73,12 +75,17 @@ class ExpertParallelStrategy(DDPStrategy):
         self.precision_plugin.clip_grad_by_norm = self._clip
         if trainer.state.fn == "fit":
             super().setup(trainer)
+            for optimizer in self.optimizers:
+                self._rebalancer.watch(optimizer)
             return
         # DDP's own would copy the first rank's experts over those of the others.
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
         self.setup_precision_plugin()
+
+    def _in_training(self) -> tuple[list[Any], list[Optimizer]]:
+        return [self.lightning_module], self.optimizers
 
     def configure_ddp(self) -> None:
         """A parallel model averages its own gradients."""

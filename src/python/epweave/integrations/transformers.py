@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
@@ -20,7 +19,7 @@ from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel
 from .._setup.plan import PlanSource
 from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, save_optimizers
-from .accelerate import Accelerator, needs_a_shared_folder
+from .accelerate import Accelerator, needs_a_shared_folder, plain_optimizer
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -36,9 +35,14 @@ class TrainerMixin:
     model: Any
 
     def __init__(
-        self, *args: Any, ep_size: int | None = None, plan: PlanSource | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        ep_size: int | None = None,
+        plan: PlanSource | None = None,
+        rebalance_every: int | None = None,
+        **kwargs: Any,
     ) -> None:
-        self._settings = Settings(type(self).__name__, ep_size, plan)
+        self._settings = Settings(type(self).__name__, ep_size, plan, rebalance_every)
         super().__init__(*args, **kwargs)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,14 +74,16 @@ class TrainerMixin:
         return model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        reference = getattr(self, "ref_model", None)
+        reference: Any = getattr(self, "ref_model", None)
         is_followed = reference is not None and getattr(self.args, "sync_ref_model", False)
-        if is_followed and _placements(reference) != _placements(self.model):
+        if is_followed and (
+            self._settings.rebalance_every or _placements(reference) != _placements(self.model)
+        ):
             raise refusal(
                 self._settings.label,
                 "sync_ref_model mixes weights rank by rank, and the two models place their "
                 "experts differently",
-                "Give the trainer the model's plan too",
+                "Give the trainer the model's plan too, and leave out rebalance_every",
             )
         return self._stock().train(*args, **kwargs)
 
@@ -103,7 +109,9 @@ def _placements(model: nn.Module) -> list[Any]:
 
 
 def _save_optimizer(trainer: Any, folder: str) -> None:
-    save_optimizers(trainer.model, [_plain(trainer.optimizer)], Path(folder, OPTIMIZER_STATE))
+    save_optimizers(
+        trainer.model, [plain_optimizer(trainer.optimizer)], Path(folder, OPTIMIZER_STATE)
+    )
     if trainer.args.should_save:
         torch.save(trainer.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
 
@@ -112,7 +120,9 @@ def _load_optimizer(trainer: Any, folder: str | None) -> None:
     names = OPTIMIZER_STATE, OPTIMIZER_NAME, SCHEDULER_NAME
     if folder is None or not any(Path(folder, name).exists() for name in names):
         return  # It was written with save_only_model.
-    load_optimizers(trainer.model, [_plain(trainer.optimizer)], Path(folder, OPTIMIZER_STATE))
+    load_optimizers(
+        trainer.model, [plain_optimizer(trainer.optimizer)], Path(folder, OPTIMIZER_STATE)
+    )
     state = torch.load(Path(folder, SCHEDULER_NAME), weights_only=True)
     trainer.lr_scheduler.load_state_dict(state)
 
@@ -127,13 +137,6 @@ def _load_best_model(trainer: Any) -> None:
     _load_model(trainer, trainer.state.best_model_checkpoint)
 
 
-def _plain(optimizer: Any) -> Any:
-    """The one inside accelerate's wrappers, whose steps depend on the state of the loop."""
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
 private.override_checkpoint_steps(
     TrainerMixin,
     save_optimizer=_save_optimizer,
@@ -145,4 +148,4 @@ private.leave_clipping_to_the_accelerator(TrainerMixin)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """transformers' Trainer, with the optional keywords `ep_size` and `plan`."""
+    """transformers' Trainer, with the optional keywords `ep_size`, `plan` and `rebalance_every`."""
