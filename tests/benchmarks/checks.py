@@ -31,21 +31,20 @@ class Clock:
 
 
 def time_the_checks():
+    from torch.nn import Module
+
     from epweave._probes import loops
     from epweave._probes.checks import SetChecks
     from epweave._probes.stacked import Probed
 
     clock, run = Clock(), SetChecks.run
     SetChecks.run = lambda self, expert, *call: clock.around(run)(self, untimed(expert), *call)
-    known = {}
 
     def untimed(expert):
-        import torch
-
-        if not isinstance(expert, torch.nn.Module):
+        if not isinstance(expert, Module):
             return clock.around(expert, -1)
-        if known.setdefault(id(expert), expert) is expert and "timed" not in vars(expert):
-            vars(expert).update(timed=True, _call_impl=clock.around(expert._call_impl, -1))
+        if "__call__" not in vars(type(expert)):
+            type(expert).__call__ = clock.around(Module.__call__, -1)
         return expert
 
     for owner, names in {

@@ -292,5 +292,6 @@ def _gathered(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
-    whole: Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    on_device: Any = tensor.to(tensor.device_mesh.device_type)
+    whole: Tensor = on_device.full_tensor()
     return whole

@@ -134,7 +134,8 @@ def _planned(
     """The planner keeps each rank's number of each run of experts, so each kind is made a run."""
     if not moves:
         return []
-    blocks, orders = {}, []
+    blocks = {}
+    orders: list[list[int]] = []
     for move, kind, load in zip(moves, kinds, loads, strict=True):
         runs = Counter(kind)
         first = {each: at for at, each in enumerate(runs)}

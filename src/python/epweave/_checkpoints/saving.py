@@ -94,8 +94,8 @@ def _recipes(model: nn.Module, state: WholeState) -> dict[tuple[str, ...], Recip
 
 
 def _held_bytes(state: WholeState) -> int:
-    values = state.local.values()
-    return sum((v.detach().to_local() if isinstance(v, DTensor) else v).nbytes for v in values)
+    values = (value.detach() for value in state.local.values())
+    return sum((v.to_local() if isinstance(v, DTensor) else v).nbytes for v in values)
 
 
 def _gathered(state: WholeState, jobs: Sequence[Job]) -> Gathered:

@@ -88,7 +88,8 @@ class WholeState:
         """This rank's value, with FSDP2 and tensor parallelism undone. Collective."""
         value: Any = self.local.get(key) if key in self._own_stage else None
         if isinstance(value, DTensor):
-            value = value.to(value.device_mesh.device_type).full_tensor()  # If offloaded.
+            on_device: Any = value.to(value.device_mesh.device_type)  # If offloaded.
+            return on_device.full_tensor()
         return value
 
     @torch.no_grad()

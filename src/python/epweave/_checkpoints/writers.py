@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .recipes import Recipe
 from .state import WholeState
@@ -22,7 +22,9 @@ def plan_rounds(
 ) -> list[list[Job]]:
     """In a round, each writer has `limit` bytes at most, or one job. `sharing` see the folder."""
     shapes = state.shapes()
-    owned, unowned = [], []
+    owned: list[tuple[Any, ...]] = []
+    unowned: list[tuple[Any, ...]] = []
+    pieces: list[tuple[int | None, int | None, int]]  # Holder, owner and bytes.
     for recipe in recipes:
         sources = tuple(recipe.sources)
         holders = state.holders[sources[0]]

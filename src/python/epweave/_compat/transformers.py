@@ -76,8 +76,8 @@ def use_eager_experts(experts: nn.Module) -> None:
     """For a shallow copy of a module: the config that it shares is replaced, and not changed."""
     for module in experts.modules():
         if hasattr(config := vars(module).get("config"), "_experts_implementation"):
-            module.config = copy.copy(config)
-            vars(module.config)["_experts_implementation_internal"] = "eager"
+            own = vars(module)["config"] = copy.copy(config)
+            vars(own)["_experts_implementation_internal"] = "eager"
 
 
 @defined_in(_MODELS)

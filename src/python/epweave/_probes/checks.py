@@ -97,6 +97,11 @@ class SetChecks:
         self._find()
         self.settings = Settings(self.state, are_alike=isinstance(weights, StackedWeights))
 
+    def start_once(self) -> None:
+        """A copy of a model is not started until it is used."""
+        if self._found_for[0] is None:
+            self.start()
+
     def before_exchange(self) -> None:
         weights = self.experts.weights
         if weights.module is not self._found_for[0] or weights.local is not self._found_for[1]:
@@ -123,8 +128,7 @@ class SetChecks:
         self.experts.stamp = 0
         if len(set(stamps)) == 1:
             return
-        if self._found_for[0] is None:
-            self.start()
+        self.start_once()
         channel, ours = self.experts.channel, self._to_compare()
         headers = channel.sync_header(Header("comparing the experts' settings", body=ours)).headers
         for rank, header in zip(channel.ranks, headers, strict=True):
@@ -141,8 +145,7 @@ class SetChecks:
         which = id(expert) if isinstance(expert, nn.Module) else number
         if not self._is_watching and which in self._watched:
             return expert(*args, **kwargs)
-        if self._found_for[0] is None:
-            self.start()
+        self.start_once()
         self._is_watching = True
         self._watched.add(which)
         if self._was_reset and number is not None:
@@ -163,8 +166,7 @@ class SetChecks:
 
     def may_join(self, expert: nn.Module, call: Hashable, inputs: Sequence[Tensor]) -> bool:
         """Whether a listed expert may be given these inputs at once."""
-        if self._found_for[0] is None:
-            self.start()
+        self.start_once()
         if (known := self._joins.get((expert, call))) is None:
             key = call, self.settings.outline, structure_key(expert)
             known = self._joins[expert, call] = self.experts.findings.setdefault(key, {})

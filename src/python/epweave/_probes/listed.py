@@ -6,6 +6,7 @@ Only speed depends on a no, so any doubt is a no.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,14 +91,14 @@ def remembers_rows(expert: nn.Module, args: Sequence[Any], kwargs: Any, state: S
             copy = bare_copy(expert, lambda _, t: t if isinstance(t, nn.Parameter) else t.clone())
             try:
                 for scale in (factor, 1.0):
-                    scaled = pytree.tree_map_only(
-                        Tensor,
-                        lambda x, s=scale: x * s if x.is_floating_point() else x,
-                        (args, kwargs),
-                    )
+                    scaled = pytree.tree_map_only(Tensor, partial(_times, scale), (args, kwargs))
                     result = copy.forward(*scaled[0], **scaled[1])
             except Exception:
                 return False
             results.append([y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)])
     pairs = zip(*results, strict=False)
     return any(a.shape != b.shape or not unmoved(a, b, expert) for a, b in pairs)
+
+
+def _times(scale: float, x: Tensor) -> Tensor:
+    return x * scale if x.is_floating_point() else x

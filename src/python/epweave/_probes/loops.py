@@ -51,6 +51,8 @@ class LoopWatch:
         second: Names,
         is_stand_in: Callable[[Any], Any] | None,
     ) -> None:
+        for checks in sets:
+            checks.start_once()
         self._sets, self._checks = sets, sets[0]
         self._where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         self._second_names = second

@@ -122,7 +122,7 @@ class _Reader(ast.NodeVisitor):
         elif self.own and ast.unparse(node) in self.own:
             self.names.tallied.update({name} - self.names.stored)
         elif self.matters:
-            self.names.read.add((name, *key) if key else name)
+            self.names.read.add((name, key[0]) if key else name)
         if isinstance(node, ast.Attribute):
             self.visit_unless(node.attr in _METADATA, node.value)
 

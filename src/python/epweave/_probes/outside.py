@@ -54,7 +54,8 @@ def _watch_methods(model: nn.Module, sets: Sequence[SetChecks], holders: Collect
                 around.setdefault(module, []).append(checks)
     for module, inside in around.items():
         is_block = "_ep_boundary" in vars(module)
-        methods = _methods_of(type(module))
+        cls: Any = type(module)
+        methods = _methods_of(cls)
         # What a rewritten method can reach was judged when it was rewritten.
         judged = _reached([n for n, used in methods.items() if "_ep_boundary" in used], methods)
         for name, used in methods.items():
@@ -62,7 +63,7 @@ def _watch_methods(model: nn.Module, sets: Sequence[SetChecks], holders: Collect
             names_set = not used.isdisjoint(words | _WALKERS if is_block else words)
             if not names_holder and (not names_set or name in judged):
                 continue
-            watch = _MethodWatch(f"{type(module).__name__}.{name}", inside)
+            watch = _MethodWatch(f"{cls.__name__}.{name}", inside)
             if name == "forward":
                 module.register_forward_pre_hook(watch.enter)
                 module.register_forward_hook(watch.leave, always_call=True)

@@ -119,7 +119,7 @@ class StoredReferences:
 
     def _replaced_tensor(self, holder: str | None, key: str, tensor: Tensor) -> Tensor:
         address = _address(tensor)
-        views = (found for start, end, *found in self._memory if start <= address < end)
+        views = (each[2:] for each in self._memory if each[0] <= address < each[1])
         claim = self._claimed.get(id(tensor))
         if (found := claim[1:] if claim else next(views, None)) is None:
             return tensor

@@ -27,15 +27,18 @@ class DdpWatch:
         elif not self._armed:
             self._ddp = None
 
+    def _last(self) -> Any:
+        return self._ddp and self._ddp()
+
     @property
     def broadcasts_buffers(self) -> bool:
-        ddp = self._ddp and self._ddp()
+        ddp = self._last()
         return ddp is not None and bool(ddp.will_sync_module_buffers())
 
     @property
     def defers(self) -> bool:
         """Whether backward is running inside DDP's `no_sync`."""
-        ddp = self._ddp and self._ddp()
+        ddp = self._last()
         return ddp is not None and not self._armed and not ddp.require_backward_grad_sync
 
     def note_backward(self) -> tuple[list[nn.Parameter], bool]:
@@ -43,7 +46,7 @@ class DdpWatch:
 
         After a forward pass in `no_sync`, that is for its caller to say, as a pipeline does.
         """
-        ddp, armed = self._ddp and self._ddp(), self._armed
+        ddp, armed = self._last(), self._armed
         if armed:
             self._ddp, self._armed = None, False
         if ddp is None:

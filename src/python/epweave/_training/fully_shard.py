@@ -56,7 +56,8 @@ def fully_shard(model: Model, **options: Any) -> Model:
 
     show_to_fsdp(parallel.sets)
     usage = _Usage()
-    for unit in (*_layers(model), model):
+    units: list[nn.Module] = [*_layers(model), model]
+    for unit in units:
         fsdp.fully_shard(unit, mesh=mesh, shard_placement_fn=place, **options)
         unit.register_forward_pre_hook(usage.watch)
     sharded: Any = model

@@ -58,7 +58,7 @@ def reduce_what_is_left(
         groups.update((id(p), layout.replicas) for p in experts if not isinstance(p, DTensor))
 
     # Averaging spreads an overflow by itself, but only to the ranks that hold the same values.
-    apart = [p for p in trained.values() if isinstance(p, DTensor)]
+    apart: list[Tensor] = [p for p in trained.values() if isinstance(p, DTensor)]
     apart += [p for p in experts if layout.channel.size > 1 and not isinstance(p, DTensor)]
     finite = all_finite(p.grad for p in apart if p.grad is not None and not is_reduced(p.grad))
     states = [_State.of(p.grad if id(p) not in unused else None) for p in (*common, *own)]
