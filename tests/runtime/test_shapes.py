@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import epweave
 
 STEPWISE = {"closure_late_binding", "explicit_forward", "helper_other_file_pure", "merged_weights"}
-STEPWISE |= {"remaining_mask_cascade", "try_in_loop"}
+STEPWISE |= {"given_experts_of_two_kinds", "remaining_mask_cascade", "try_in_loop"}
 LOUD = {
     "LoudAboutState": "reads the expert's `calls`",
     "LoudAboutSetting": "sets `number` on an expert",

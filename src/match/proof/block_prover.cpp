@@ -142,6 +142,7 @@ class BlockProver {
 
   // An attribute that is only named like experts, and never called, is left alone.
   void drop_idle_candidates() {
+    std::set<const Candidate*> perhaps_called;
     for (const MethodFacts* method : reachable_) {
       for (const CandidateUse& use : method->uses) {
         const bool is_walk = use.call == nullptr && use.candidate->set.stack &&
@@ -153,8 +154,10 @@ class BlockProver {
                                                        checkpoint_of(*use.value) == use.call);
         if (!method->inherited && !is_walk && (is_called || use.candidate->constructed))
           used_.insert(use.candidate);
+        if (!method->inherited && use.may_call) perhaps_called.insert(use.candidate);
       }
     }
+    if (used_.empty()) used_ = perhaps_called;
     for (MethodFacts& method : methods_) {
       std::erase_if(method.uses, [&](const CandidateUse& use) {
         return !used_.contains(use.candidate) && !(method.inherited && use.call != nullptr);

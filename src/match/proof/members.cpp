@@ -66,7 +66,8 @@ class UseFinder {
       uses_.all.push_back({&node, call, is_member, call == call_of(node) && held.parts.empty()});
       uses_.needs_stand_ins |= call != call_of(node);
     } else if (held ? !is_harmless(node, held) : walks_block(node)) {
-      const ExpertUse& use = uses_.all.emplace_back(ExpertUse{&node, nullptr, is_member});
+      ExpertUse& use = uses_.all.emplace_back(ExpertUse{&node, nullptr, is_member});
+      use.may_call = held.kind == Holds::kMixed && call_of(node) != nullptr;
       if (uses_.non_call_use == nullptr) uses_.non_call_use = held ? &use.shown() : &node;
       uses_.needs_stand_ins |= !set_.stacked;
     }

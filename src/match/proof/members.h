@@ -27,6 +27,7 @@ struct ExpertUse {
   const Node* call = nullptr;   // Set if this use calls it.
   bool is_member = false;
   bool is_direct = false;  // It calls the set or a member itself, and no part or method of one.
+  bool may_call = false;   // It calls a variable that is a member on only some paths.
 
   // What a message quotes.
   [[nodiscard]] const Node& shown() const;
