@@ -24,7 +24,7 @@ class Spy(_launch.Observer):
 
     def open_call(self, boundary, direction, arguments):
         self.log.append((boundary.metadata.owner_labels, direction, arguments))
-        return _launch.Call("the tool's config", "the tool's counters", self)
+        return _launch.LaunchCall("the tool's config", "the tool's counters", self)
 
     def complete(self):
         self.log.append("complete")

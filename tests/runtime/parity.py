@@ -108,7 +108,6 @@ def assert_matches_one_process(
             assert_close(actual, expected, "output", tolerance)
         if mean_loss.requires_grad:
             loss_of(output).backward()
-            epweave.reduce_gradients(model)
             assert_same_gradients(model, reference, tolerance)
     return model, reference
 

@@ -88,7 +88,7 @@ def _groups_of_one(case):
     _match(case, first_batch_empty, functools.partial(epweave.parallelize, ep_size=1))
 
 
-@pytest.mark.parametrize("case", ["Plain", "Loop"])
+@pytest.mark.parametrize("case", CASES)
 def test_ep_size_one_is_data_parallel(two_ranks, case):
     two_ranks.run(_groups_of_one, case)
 

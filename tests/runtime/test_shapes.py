@@ -77,14 +77,16 @@ def _blocks(folder):
     }
 
 
-def _all_match(folder, executor, reentrant, lengths):
+def _all_match(folder, executor, reentrant, lengths, ep_size=2):
     blocks = {name: cls for name, cls in _blocks(folder).items() if name not in LOUD}
     for name, cls in blocks.items():
         try:
             assert_matches_one_process(
                 Checkpointed(cls(), reentrant),
                 lambda model, rank: model(tokens(rank, lengths[rank], 8)),
-                parallelize=functools.partial(epweave.parallelize, executor=executor),
+                parallelize=functools.partial(
+                    epweave.parallelize, ep_size=ep_size, executor=executor
+                ),
                 tolerance=2e-2 if name == "ChangesModes" else 1e-4,  # That one uses bfloat16.
             )
         except Exception as error:
@@ -103,6 +105,10 @@ def _all_match(folder, executor, reentrant, lengths):
 )
 def test_stepwise_matches_one_process(two_ranks, running, executor, reentrant, lengths):
     assert two_ranks.run(_all_match, running, executor, reentrant, lengths) == [10, 10]
+
+
+def test_stepwise_in_a_group_that_has_no_tokens(two_ranks, running):
+    assert two_ranks.run(_all_match, running, "collective", None, (7, 0), 1) == [10, 10]
 
 
 def _inference_matches(folder):

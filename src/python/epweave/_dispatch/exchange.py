@@ -71,6 +71,17 @@ class Exchange:
     def first_anchor(self, after: Tensor | None) -> Tensor:
         return torch.empty(0, device=self.device, requires_grad=True) if after is None else after
 
+    def idle_anchor(self) -> Tensor:
+        """Lets a loss of nothing but empty batches go backward, and meet the other groups."""
+        anchor, callbacks = self.first_anchor(None), self.before_backward
+
+        def announce(_: Tensor | None) -> None:
+            for callback in callbacks:
+                callback()
+
+        anchor.register_hook(announce)
+        return anchor
+
 
 class TokenChunk(NamedTuple):
     peer: int  # The owner when sending, the sender when serving. It may be this rank.

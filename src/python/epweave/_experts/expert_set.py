@@ -165,9 +165,8 @@ class ExpertSet(abc.ABC):
         tensors = [tensor for chunk in outgoing for tensor in chunk.tensors]
         agreement = self.agree(watch, self._device(settings, outgoing), call, tensors, counts)
         if not agreement.calls:
-            # The anchor lets a loss made of nothing but empty batches go backward.
             exchange = agreement.exchange
-            anchor = exchange.first_anchor(after) if exchange.backward else after
+            anchor = exchange.idle_anchor() if exchange.backward and after is None else after
             return CombineResult([], anchor, anyone=False)
         return self.take_part(agreement, outgoing, after)
 
