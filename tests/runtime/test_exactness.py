@@ -23,6 +23,7 @@ SAID = {
     "stacked_quantises_bf16": "a scale taken over the batch",
     "stacked_usage_ema_buffer": "their buffer `usage`",
     "stacked_warmup_coefficient": "cannot be split",
+    "stepwise_expert_caches_until_reset": "keeps something of its input until it is reset",
     "stored_weight_references": "`penalised` holds a reference",
     "task_adapter_per_rank_batch": "the experts read `active`",
 }

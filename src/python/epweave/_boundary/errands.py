@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._compat.torch import pytree
 from .._errors import ExpertParallelError
 from .._experts.listed_set import Errand, ListedSet
 from .._sharding.listed_weights import unchanged_setting
@@ -130,10 +131,18 @@ class Raised:
 
 
 @dataclass(frozen=True)
+class Argument:
+    """A result that is one of the call's own tensors. The caller may change that in place."""
+
+    at: int  # Among the tensors that were sent.
+
+
+@dataclass(frozen=True)
 class Run(Errand):
     """Calls its first argument. An error goes back to the caller, who may be ready to catch it."""
 
     modes: Modes
+    is_stepwise: bool
 
     def __call__(self, experts: ListedSet, number: int, /, *args: Any, **kwargs: Any) -> Any:
         def resolved(value: Any) -> Any:
@@ -143,13 +152,18 @@ class Run(Errand):
         try:
             with self.modes.applied(), self.prepared(experts):
                 function, *rest = map(resolved, args)
-                return function(*rest, **{key: resolved(value) for key, value in kwargs.items()})
+                result = function(*rest, **{key: resolved(value) for key, value in kwargs.items()})
         except ExpertParallelError:
             raise
         except Exception as error:
             return Raised(_portable(error))
         finally:
             serving.reset(token)
+        sent = (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        given = {id(tensor): Argument(at) for at, tensor in enumerate(sent)}
+        if self.is_stepwise and any(id(leaf) in given for leaf in pytree.tree_leaves(result)):
+            return pytree.tree_map(lambda leaf: given.get(id(leaf), leaf), result)
+        return result
 
     def prepared(self, experts: ListedSet) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

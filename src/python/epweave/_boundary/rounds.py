@@ -25,7 +25,7 @@ from .._experts.listed_set import ExpertCall, ListedSet
 from .._experts.stacked_set import StackedSet
 from .._probes.checks import SetChecks
 from .._sharding.weights import named_tensors
-from .errands import Modes, OfBlock, Raised, Run, RunNumbered
+from .errands import Argument, Modes, OfBlock, Raised, Run, RunNumbered
 from .expert_code import expert_code, name_of
 from .stand_ins import member_of, stand_ins_for
 
@@ -125,7 +125,9 @@ class Rounds:
                 )
             self._round(by_set, take_part)
         return [
-            _received(results[at], modes) if at in results else function(*args, **kwargs)
+            _received(results[at], modes, (args, kwargs))
+            if at in results
+            else function(*args, **kwargs)
             for at, (function, args, kwargs) in enumerate(calls)
         ]
 
@@ -223,10 +225,10 @@ class Rounds:
         nested = sum(member_of(leaf) is not None for leaf in pytree.tree_leaves(given))
         if nested != len(members) or any(member.number is None for member in members):
             raise _StaysHere
-        errand = Run(modes)
+        errand = Run(modes, not is_batch)
         if isinstance(function, Numbered):
             experts, number = self._set_within(function.module), function.number
-            errand = RunNumbered(modes)
+            errand = RunNumbered(modes, not is_batch)
         elif members:
             experts, number = members[0].experts, members[0].number or 0
         else:
@@ -278,10 +280,15 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor if member_of(tensor) else tensor.detach()
 
 
-def _received(result: Any, modes: Modes) -> Any:
+def _received(result: Any, modes: Modes, given: Any) -> Any:
     if isinstance(result, Raised):
         raise result.error
-    return result if modes.grad else pytree.tree_map_only(Tensor, Tensor.detach, result)
+    if not modes.grad:
+        result = pytree.tree_map_only(Tensor, Tensor.detach, result)
+    if any(isinstance(leaf, Argument) for leaf in pytree.tree_leaves(result)):
+        sent = [x for x in pytree.tree_leaves(given) if isinstance(x, Tensor) and not member_of(x)]
+        result = pytree.tree_map_only(Argument, lambda argument: sent[argument.at], result)
+    return result
 
 
 class _End(torch.autograd.Function):

@@ -116,8 +116,8 @@ class ReplicaChecks:
             self._warn(
                 "buffers",
                 f"`{name}`: {cause}, so they run different models, and only the first rank's is "
-                "saved. Update a buffer from sums over all ranks, such as epweave.expert_loads. For "
-                "BatchNorm, use SyncBatchNorm or wrap the model in DDP.",
+                "saved. Update a buffer from sums over all ranks, such as epweave.expert_loads. "
+                "For BatchNorm, use SyncBatchNorm or wrap the model in DDP.",
             )
         self._alike.update(name for named in sums.values() for name in named)
 

@@ -50,7 +50,8 @@ class SetChecks:
         self._is_watching = False
         self._watched: set[int | None] = set()
         self._outline: Hashable = None
-        self._carried: dict[Place, Any] = {}
+        # By expert: what a watched call left for later ones, until something changes it.
+        self._carried: dict[int | None, dict[Place, Any]] = {}
         self._was_reset: set[Any] = set()
         self._joins: dict[Hashable, dict[int, bool]] = {}  # Verdicts by number of rows.
 
@@ -94,6 +95,7 @@ class SetChecks:
         """Notes the settings as they are, so that later changes show."""
         weights = self.experts.weights
         self._found_for = weights.module, weights.local
+        self._carried, self._was_reset = {}, set()
         self._find()
         self.settings = Settings(self.state, are_alike=isinstance(weights, StackedWeights))
 
@@ -116,9 +118,8 @@ class SetChecks:
             if self.settings.outline != self._outline:
                 self._joins = {}
             self._outline = self.settings.outline
-        if self._carried:
-            self._was_reset = {p.root for p, seen in self._carried.items() if p.has_changed(seen)}
-            self._carried = {}
+        for which in list(self._carried):
+            self._was_reset.update(place.root for place in self._take_changed(which))
         self._is_watching = self.is_due("exchange")
         if self._is_watching:  # In case a setting has changed that the source does not name.
             self._joins = {}
@@ -143,21 +144,24 @@ class SetChecks:
         # Each expert's first call is watched, however late it comes.
         number = expert.args[-1] if type(expert) is functools.partial else None  # An errand's.
         which = id(expert) if isinstance(expert, nn.Module) else number
-        if not self._is_watching and which in self._watched:
-            return expert(*args, **kwargs)
-        self.start_once()
-        self._is_watching = True
-        self._watched.add(which)
         if self._was_reset and number is not None:
             tensors = [value for value in args if isinstance(value, Tensor)]
             self._check_memory(self.experts.weights.expert(number), tensors, kwargs)
-        else:
+        elif self._was_reset:
             self._check_memory(expert, args, kwargs)
+        if not self._is_watching and which in self._watched:
+            result = expert(*args, **kwargs)
+            if which in self._carried:
+                self._take_changed(which)  # Its own changes are no reset.
+            return result
+        self.start_once()
+        self._is_watching = True
+        self._watched.add(which)
         snapshot = self._changeable.look()
         result = expert(*args, **kwargs)
         with without_dispatch_modes():
             for place, seen in self._changeable.changes(snapshot):
-                self._check_change(place, seen)
+                self._check_change(which, place, seen)
         given = {id(leaf) for leaf in pytree.tree_leaves((args, kwargs))}
         self.returns_input |= any(
             isinstance(leaf, Tensor) and id(leaf) in given for leaf in pytree.tree_leaves(result)
@@ -210,7 +214,15 @@ class SetChecks:
         }
         return self.settings.to_compare(stand_ins)
 
-    def _check_change(self, place: Place, seen: Any) -> None:
+    def _take_changed(self, which: int | None) -> list[Place]:
+        carried = self._carried.pop(which)
+        with without_dispatch_modes():
+            kept = {place: seen for place, seen in carried.items() if not place.has_changed(seen)}
+        if kept:
+            self._carried[which] = kept
+        return [place for place in carried if place not in kept]
+
+    def _check_change(self, which: int | None, place: Place, seen: Any) -> None:
         if not place.is_stored:  # The source did not show that the experts change it.
             place.is_stored = True
             self.settings.follow(self.state)
@@ -224,7 +236,7 @@ class SetChecks:
             report = functools.partial(self._warn_of_leftover, place.label)
             leftovers.mark(place, seen, lambda t: t.requires_grad or not is_exact, report)
         elif is_own and not is_stacked:
-            self._carried[place] = place.look()
+            self._carried.setdefault(which, {})[place] = place.look()
         is_cache = isinstance(place, Items) and place.has_only_grown(seen)
         if is_own or is_cache or self.is_first_use(place, seen):
             return
