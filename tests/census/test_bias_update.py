@@ -1,9 +1,8 @@
 """The examples of docs/balancing.md, on DeepSeek-V3."""
 
-import re
-
 import torch
 import torch.distributed as dist
+from manual import blocks
 from test_features import _model
 
 import epweave
@@ -26,8 +25,6 @@ def _balances(examples):
     return block.gate.e_score_correction_bias.tolist()
 
 
-def test_the_examples(unedited, repository):
-    page = (repository / "docs/balancing.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    first, second = unedited("5.17").run(_balances, examples)
+def test_the_examples(unedited):
+    first, second = unedited("5.17").run(_balances, blocks("docs/balancing.md", "python"))
     assert first == second

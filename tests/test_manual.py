@@ -1,0 +1,88 @@
+"""The manual's links, and its examples for a shell. Those in Python are in tests/trainers."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from manual import PAGES, ROOT, blocks, example
+
+
+@pytest.fixture
+def shell(binary, tmp_path):
+    path = os.pathsep.join([str(binary.parent), str(Path(sys.executable).parent), os.defpath])
+    settings = {**os.environ, "PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+
+    def run(script, flags="-ec"):
+        options = {"cwd": tmp_path, "env": settings, "capture_output": True, "text": True}
+        done = subprocess.run(["bash", flags, script], check=False, timeout=300, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def _prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def _anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", _prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", _prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in _anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    linked = {ROOT / path for path in re.findall(r"\]\((docs/[^)#]*)", PAGES[0].read_text())}
+    assert set(PAGES[1:]) <= linked
+
+
+def test_the_diff_in_the_readme(shell, tmp_path):
+    lines = blocks("README.md", "diff")[0].splitlines(keepends=True)
+    (tmp_path / "model.py").write_text("".join(line[1:] for line in lines if line[0] != "+"))
+    shell("epweave rewrite model.py")
+    shown = "".join(line[1:] for line in lines)
+    assert (tmp_path / "model.py").read_text() == shown
+
+
+def test_the_guide_to_your_own_model(shell, tmp_path):
+    page = "docs/guides/your-model.md"
+    for name, source in zip(["model.py", "train.py"], blocks(page, "python"), strict=True):
+        (tmp_path / name).write_text(source)
+    rewriting, *others = blocks(page, "sh")
+    assert "+    ep_enable = False" in shell(rewriting, "-c")  # A preview exits with 1.
+    assert "computes what the original does" in shell("\n".join(others))
+    load = "import model, torch; print(model.SparseBlock().load_state_dict(torch.load('model.pt')))"
+    assert "All keys matched" in shell(f'python -c "{load}"')
+
+
+def test_balancing(shell):
+    command, shown = example("docs/planning.md", "console", "balance").split("epweave balance\n")
+    assert json.loads(shell(command.removeprefix("$ ") + "epweave balance")) == json.loads(shown)
+
+
+def test_planning_and_schedules(shell, tmp_path):
+    (tmp_path / "deepseek-v3").mkdir()
+    (tmp_path / "deepseek-v3/config.json").write_text('{"model_type": "deepseek_v3"}')
+    shell(example("docs/planning.md", "sh", "epweave plan"))
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert plan["prediction"]["peak"] < 80 << 30
+
+    summary, one_image, replay = example("docs/schedule.md", "sh", "--verify").splitlines()
+    assert "tasks" in shell(summary)
+    shell("epweave plan deepseek-v3 --ep 2 -o plan.json")
+    shell("\n".join([one_image, one_image.replace("0", "1"), replay]))
+    (tmp_path / "graph.toml").write_text(example("docs/schedule.md", "toml", "my-forward"))
+    assert "my-forward" in shell("epweave schedule --graph graph.toml --ep 2 --experts 4")
