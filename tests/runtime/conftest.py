@@ -31,7 +31,7 @@ def two_ranks(rank_path):
 
 @pytest.fixture(scope="session")
 def four_ranks(rank_path):
-    with Ranks(4, rank_path, preload=["pytest", "parity"]) as ranks:
+    with Ranks(4, rank_path, preload=["pytest", "parity", "many_machines"]) as ranks:
         yield ranks
 
 

@@ -63,8 +63,12 @@ def _collectives(case):
 @pytest.mark.parametrize(
     ("case", "expected"), [("Plain", (5, 2)), ("Offsets", (5, 3)), ("Loop", (5, 3))]
 )
-def test_collectives_in_training_and_in_decoding(two_ranks, case, expected):
-    assert two_ranks.run(_collectives, case) == [expected] * 2
+def test_collectives_in_training_and_in_decoding(four_ranks, case, expected):
+    assert four_ranks.run(_collectives, case) == [expected] * 4
+
+
+def test_ranks_of_one_machine_decode_without_gloo(two_ranks):
+    assert two_ranks.run(_collectives, "Plain") == [(4, 0)] * 2
 
 
 def _sizes_while_decoding(case):

@@ -56,6 +56,7 @@ def fake_world(size):
 
 def _operations(size):
     with fake_world(size):
+        torch.manual_seed(0)  # With this gate, rank 0's one expert of 256 is not idle.
         model = epweave.parallelize(stacked.Block(Batched(256)))
         for _ in range(3):
             with epweave.no_sync(model), Operations() as seen:
@@ -64,7 +65,7 @@ def _operations(size):
 
 
 def test_a_routed_layer_takes_the_same_operations_on_2_8_and_256_ranks():
-    with Ranks(1, preload=["pytest", "parity"]) as alone:
+    with Ranks(1, preload=["pytest", "parity", "many_machines"]) as alone:
         counts = [alone.run(_operations, size)[0] for size in (2, 8, 256)]
     print("operations, forward and backward:", counts)
     assert counts == pytest.approx([counts[0]] * 3, rel=0.02)

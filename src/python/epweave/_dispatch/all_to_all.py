@@ -13,7 +13,7 @@ from torch import Tensor
 from .._ranks.channel import Header
 from .backward import OPPOSITE, first_order, going_back, new_anchor
 from .exchange import Exchange, Spec
-from .packing import pack_rows, unpack_rows
+from .packing import bytes_of, pack_rows, unpack_rows
 from .watch import COMBINE, DISPATCH
 
 
@@ -32,6 +32,7 @@ class DispatchMetadata:
     sent: Splits
     received: Splits
     anchor: Tensor | None = None
+    most_rows: int | None = None  # Between any two ranks, if every rank knows that.
 
 
 def dispatch(
@@ -51,7 +52,7 @@ def combine(rows: Tensor, metadata: DispatchMetadata) -> tuple[Tensor, Tensor | 
     """Returns a result for each row that arrived to its sender. Also gives the backward anchor."""
     exchange = metadata.exchange
     spec = Spec(tuple(rows.shape[1:]), rows.dtype, rows.is_floating_point() or rows.is_complex())
-    route = _Route(exchange, COMBINE, [spec], metadata.received, metadata.sent)
+    route = _Route(exchange, COMBINE, [spec], metadata.received, metadata.sent, metadata.most_rows)
     (returned,), anchor = _transfer(route, [rows], metadata.anchor)
     return returned, anchor
 
@@ -62,6 +63,7 @@ class _Route(NamedTuple):
     specs: Sequence[Spec]
     out: Splits
     back: Splits
+    most_rows: int | None = None
 
 
 def _transfer(
@@ -79,7 +81,7 @@ def _transfer(
 
 
 def _move(route: _Route, header: Header, columns: Sequence[Tensor]) -> list[Tensor]:
-    exchange, stage, specs, out, back = route
+    exchange, stage, specs, out, back, most_rows = route
     channel = exchange.channel
     if exchange.watch.call.observer is not None:
         rows, tokens = (sum(each) - each[channel.rank] for each in out)
@@ -89,11 +91,15 @@ def _move(route: _Route, header: Header, columns: Sequence[Tensor]) -> list[Tens
     # Outside inference mode, so that what arrives has the version counter that guards read.
     with torch.inference_mode(False), torch.no_grad():
         outbox = pack_rows(columns)
-        inbox = torch.empty(
-            (sum(back.rows), outbox.shape[1]), dtype=torch.uint8, device=exchange.device
-        )
+        width, sockets = outbox.shape[1], channel.sockets if outbox.is_cpu else None
+        inbox = torch.empty((sum(back.rows), width), dtype=torch.uint8, device=exchange.device)
         with channel.waiting(header):
-            dist.all_to_all_single(inbox, outbox, back.rows, out.rows, group=channel.group)
+            if sockets is None or most_rows is None or most_rows * width > sockets.longest:
+                dist.all_to_all_single(inbox, outbox, back.rows, out.rows, group=channel.group)
+            else:
+                sizes = ([rows * width for rows in each.rows] for each in (out, back))
+                if arrived := sockets.all_to_all(bytes_of(outbox), *sizes):
+                    inbox.view(-1).copy_(torch.frombuffer(arrived, dtype=torch.uint8))
         return unpack_rows(inbox, specs)
 
 
@@ -121,7 +127,7 @@ def _move_back(route: _Route, grads: Sequence[Tensor | None]) -> list[Tensor | N
 
     Only a rank whose own is None looks at what came, since that synchronises with the host.
     """
-    exchange, stage, specs, out, back = route
+    exchange, stage, specs, out, back, _ = route
     live = [at for at, spec in enumerate(specs) if spec.requires_grad]
     columns = [
         _absent(sum(back.rows), spec, exchange.device) if grad is None else grad

@@ -48,6 +48,14 @@ def pack_rows(columns: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
+def bytes_of(buffer: Tensor) -> bytearray:
+    """A copy on the host."""
+    data = bytearray(buffer.numel())
+    if data:
+        torch.frombuffer(data, dtype=torch.uint8).copy_(buffer.view(-1))
+    return data
+
+
 def unpack_rows(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
     """Undoes `pack_rows`. Each tensor has memory of its own, and so a version of its own."""
     parts: Sequence[Tensor] = [buffer]

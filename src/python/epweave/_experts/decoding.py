@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.exchange import Spec
-from .._dispatch.packing import pack_rows, unpack_rows
+from .._dispatch.packing import bytes_of, pack_rows, unpack_rows
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._routing.routed import LocalChoices, Routed
@@ -44,11 +44,7 @@ def room_for(signature: CallSignature, call: Arguments, ranks: int) -> int:
 
 
 def payload_of(columns: Sequence[Tensor]) -> bytearray:
-    rows = pack_rows(columns)
-    payload = bytearray(rows.numel())
-    # The one host synchronisation.
-    torch.frombuffer(payload, dtype=torch.uint8).copy_(rows.view(-1))
-    return payload
+    return bytes_of(pack_rows(columns))  # The one host synchronisation.
 
 
 def read(

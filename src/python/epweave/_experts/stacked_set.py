@@ -176,7 +176,10 @@ class StackedSet(ExpertSet):
             observer.note(exchange.serial, signature.tokens_per_expert(arrived.indices[me]))
         results = self._serve_buffer(agreement, arrived.columns, arrived.counts, arrived.choices)
         sent = [arrived.counts[me][0]] * self.channel.size
-        metadata = DispatchMetadata(exchange, Splits(sent, sent), _splits(arrived.counts))
+        received = _splits(arrived.counts)
+        metadata = DispatchMetadata(
+            exchange, Splits(sent, sent), received, most_rows=max(received.rows)
+        )
         return combine(results, metadata)[0]
 
     def _serve_buffer(

@@ -167,6 +167,9 @@ class Settings:
         return value, changes if changes < _FEW else _FEW + changes.bit_length()
 
     def _summary_of(self, place: Place) -> Hashable:
+        if isinstance(place, Items) and isinstance(place.holder, set | dict):
+            # Each process hashes strings differently, and so has an order of its own.
+            return tuple(sorted(map(summary, place.holder), key=repr))
         return summary(place.holder if isinstance(place, Values) else place.now())
 
     def _key(self, place: Place) -> Hashable:

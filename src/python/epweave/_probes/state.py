@@ -17,6 +17,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,21 @@ def is_users(module_name: Any) -> bool:
 
 def is_users_class(cls: type) -> bool:
     return is_users(cls.__module__)
+
+
+def _is_dependency(value: Any, of: str) -> bool:
+    """Whether one installed package has this from another, such as its HTTP client."""
+    is_named = isinstance(value, type | types.FunctionType)
+    home = value.__module__ if is_named else type(value).__module__
+    home = vars(value).get("__name__") if isinstance(value, types.ModuleType) else home
+    packages = {str(name).partition(".")[0] for name in (home, of)}
+    return len(packages) == 2 and is_users(home) and all(map(_is_installed, packages))
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(any(Path(folder).parent.glob("*.dist-info")) for folder in folders)
 
 
 class _Way(NamedTuple):
@@ -211,6 +227,7 @@ class State:
         self._functions.add(code)
         names = names_of(code, code.co_filename)
         self.names.include_attributes(names)
+        local, home = code.co_varnames + code.co_cellvars, scope["__name__"]
         for name in sorted(names.mentioned):
             way = _Way("", None).by(name, names)
             if name in code.co_freevars and function.__closure__:
@@ -218,7 +235,7 @@ class State:
                 with contextlib.suppress(ValueError):  # An empty cell.
                     self._add(Entry, Attributes(cell), "cell_contents", way, key="cell_contents")
                     self._visit(cell.cell_contents, way)
-            elif name in scope and name not in code.co_varnames + code.co_cellvars:
+            elif name in scope and name not in local and not _is_dependency(scope[name], home):
                 self._entry(scope, name, way)
         for default in function.__defaults__ or ():
             self._visit(default, _Way(f"a default of {code.co_name}", None, is_stored=True))

@@ -1,9 +1,9 @@
 """The ranks of one expert group, and the headers by which they stay in step.
 
 Whenever a rank is about to dispatch, it first calls `Channel.sync_header` with a header that says
-where it is. Headers travel on a CPU (gloo) group of their own, so a missing rank is an exception
-and not an abort. Every rank sees every header, so all of them reach the same verdict: go ahead,
-help a rank that is elsewhere, or raise.
+where it is. Headers travel between the hosts, apart from the rows, so a missing rank is an
+exception and not an abort. Every rank sees every header, so all of them reach the same verdict: go
+ahead, help a rank that is elsewhere, or raise.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from .._compat.torch import devices_of
 from .._errors import ExpertParallelError, refusal
+from . import sockets
 from .frames import FrameLink, Frames
 from .frames import Header as Header
 
@@ -57,6 +58,8 @@ class Channel:
         self.group = group  # Carries rows.
         self.control = control  # Carries headers.
         self.link = FrameLink(control)
+        # For a few rows on the CPU. Not the headers' own, or an error's text could be read as rows.
+        self.sockets = sockets.connect(control)
         self.rank = group.rank()
         self.size = group.size()
         self.ranks = dist.get_process_group_ranks(group)
@@ -185,7 +188,7 @@ class Channel:
             yield
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             where, place = f"rank {self.ranks[self.rank]}", self._describe(header)
             if not _LOST_PEER.search(str(error)):
                 cause = f"could not communicate at {place} ({error})"

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from . import sockets
+
 NO_PAYLOADS = -1  # As `Header.wanted_room`: takes the room for payloads away.
 
 _LEAST_ROOM = 128
@@ -71,6 +73,7 @@ class FrameLink:
         self.payload_room = 0
         self._group = group
         self._size = group.size()
+        self._sockets = sockets.connect(group)
         self._kinds: list[Any] = []
         self._numbers: dict[Hashable, int] = {}
         self._recent = collections.deque([_LEAST_ROOM], maxlen=8)
@@ -122,6 +125,9 @@ class FrameLink:
         return theirs, [received[start : start + width] for start in range(0, len(sent), width)]
 
     def _all_to_all(self, sent: bytearray) -> bytearray:
+        sizes = [len(sent) // self._size] * self._size
+        if self._sockets is not None and sizes[0] <= self._sockets.longest:
+            return self._sockets.all_to_all(sent, sizes, sizes)
         received = bytearray(len(sent))
         with torch.inference_mode(False):
             dist.all_to_all_single(

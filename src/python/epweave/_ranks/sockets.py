@@ -1,0 +1,102 @@
+"""A small all-to-all between the ranks of one machine, over Unix sockets.
+
+Gloo passes each message through two other threads on either side, and waking those costs more than
+decoding a token in a small layer. Here the calling thread writes and reads for itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import secrets
+import socket
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from .._compat.torch import timeout_of
+
+_MOST_RANKS = 64
+
+
+class Sockets:
+    def __init__(self, peers: dict[int, socket.socket], rank: int, longest: int) -> None:
+        self.longest = longest  # A message of this size never waits for its reader.
+        self._peers = peers
+        self._rank = rank
+        for peer in peers.values():
+            weakref.finalize(self, peer.close)
+
+    def all_to_all(
+        self, outbox: bytearray, sent: Sequence[int], received: Sequence[int]
+    ) -> bytearray:
+        """The sizes are in bytes, by rank, and at most `longest`. Collective."""
+        inbox = bytearray(sum(received))
+        leaving, arriving = _split(outbox, sent), _split(inbox, received)
+        arriving[self._rank][:] = leaving[self._rank]
+        try:
+            for rank, peer in self._peers.items():
+                peer.sendall(leaving[rank])
+            for rank, peer in self._peers.items():
+                _fill(arriving[rank], peer)
+        except BaseException:
+            # Half a message would be taken for the start of the next one.
+            for peer in self._peers.values():
+                peer.shutdown(socket.SHUT_RDWR)
+            raise
+        return inbox
+
+
+def connect(group: dist.ProcessGroup) -> Sockets | None:
+    """Gives None on every rank unless all can reach each other. Collective over a gloo group."""
+    rank, size, timeout = group.rank(), group.size(), timeout_of(group)
+    if not 1 < size <= _MOST_RANKS:
+        return None
+    # An abstract address needs no file, but any local process may call it: hence the password.
+    address, password = f"\0epweave-{secrets.token_hex(16)}", secrets.token_bytes(16)
+    peers: dict[int, socket.socket] = {}
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as opened:
+        with contextlib.suppress(OSError):
+            listener.bind(address)
+            listener.listen()
+        listener.settimeout(timeout and timeout.total_seconds())
+        longest = listener.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
+        everyone = _from_all(group, (address, password, longest))
+        with contextlib.suppress(OSError):  # That rank is on another machine.
+            for other, (theirs, greeting, _) in enumerate(everyone[:rank]):
+                peer = opened.enter_context(socket.socket(socket.AF_UNIX))
+                peer.settimeout(listener.gettimeout())
+                peer.connect(theirs)
+                peer.sendall(greeting + bytes([rank]))
+                peers[other] = peer
+        if not all(_from_all(group, len(peers) == rank)):
+            return None
+        while len(peers) < size - 1:
+            peer = opened.enter_context(listener.accept()[0])
+            peer.settimeout(listener.gettimeout())
+            # Each rank's greeting is here already.
+            greeting = peer.recv(len(password) + 1)
+            if greeting[:-1] == password:
+                peers[greeting[-1]] = peer
+        opened.pop_all()
+    return Sockets(peers, rank, min(longest for *_, longest in everyone))
+
+
+def _from_all(group: dist.ProcessGroup, value: Any) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _split(buffer: bytearray, sizes: Sequence[int]) -> list[memoryview]:
+    view = memoryview(buffer)
+    return [view[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def _fill(view: memoryview, peer: socket.socket) -> None:
+    while view:
+        if not (count := peer.recv_into(view)):
+            raise ConnectionError("the connection was closed")
+        view = view[count:]

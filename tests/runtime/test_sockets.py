@@ -1,0 +1,60 @@
+"""Ranks of one machine swap small messages without gloo, and others all fall back to it."""
+
+import random
+import socket
+import time
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from ranks import Ranks
+
+from epweave._ranks import sockets
+
+
+@pytest.fixture(scope="module")
+def three_ranks():
+    with Ranks(3) as ranks:
+        yield ranks
+
+
+def _swap_at_every_size():
+    link, me = sockets.connect(dist.group.WORLD), dist.get_rank()
+    draw = random.Random(0)
+    for _ in range(200):
+        sizes = [0, 1, 100, link.longest]
+        table = [[draw.randbytes(draw.choice(sizes)) for _ in range(3)] for _ in range(3)]
+        mine, theirs = table[me], [line[me] for line in table]
+        arrived = link.all_to_all(bytearray().join(mine), [*map(len, mine)], [*map(len, theirs)])
+        assert arrived == b"".join(theirs)
+
+
+def test_each_rank_gets_what_was_meant_for_it(three_ranks):
+    three_ranks.run(_swap_at_every_size)
+
+
+def _with_one_rank_away(away):
+    if dist.get_rank() != away:
+        return sockets.connect(dist.group.WORLD)
+    refused = mock.Mock(side_effect=ConnectionRefusedError)
+    with mock.patch.multiple(socket.socket, bind=refused, connect=refused):
+        return sockets.connect(dist.group.WORLD)
+
+
+@pytest.mark.parametrize("away", range(3))
+def test_one_rank_on_another_machine_keeps_all_on_gloo(three_ranks, away):
+    assert three_ranks.run(_with_one_rank_away, away) == [None] * 3
+
+
+def _with_one_rank_late():
+    link = sockets.connect(dist.new_group(timeout=timedelta(seconds=2)))
+    if dist.get_rank() == 2:
+        time.sleep(3)
+    for _ in range(2):  # What is left of the first message must not be taken for a second.
+        with pytest.raises(OSError, match=r"timed out|closed|Broken pipe|reset"):
+            link.all_to_all(bytearray(3), [1] * 3, [1] * 3)
+
+
+def test_a_timeout_fails_every_rank_for_good(three_ranks):
+    three_ranks.run(_with_one_rank_late)
