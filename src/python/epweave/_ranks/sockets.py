@@ -61,7 +61,7 @@ def connect(group: dist.ProcessGroup) -> Sockets | None:
         with contextlib.suppress(OSError):
             listener.bind(address)
             listener.listen()
-        listener.settimeout(timeout and timeout.total_seconds())
+        listener.settimeout(None if timeout is None else timeout.total_seconds())
         longest = listener.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
         everyone = _from_all(group, (address, password, longest))
         with contextlib.suppress(OSError):  # That rank is on another machine.
