@@ -8,15 +8,15 @@ std::vector<Difference> differences(std::span<const std::string_view> before,
                                     std::span<const std::string_view> after) {
   std::vector<Difference> found;
   const auto add = [&](Span old, Span now) {
-    while (old.size() > 0 && now.size() > 0 && before[old.begin] == after[now.begin]) {
+    while (!old.empty() && !now.empty() && before[old.begin] == after[now.begin]) {
       ++old.begin;
       ++now.begin;
     }
-    while (old.size() > 0 && now.size() > 0 && before[old.end - 1] == after[now.end - 1]) {
+    while (!old.empty() && !now.empty() && before[old.end - 1] == after[now.end - 1]) {
       --old.end;
       --now.end;
     }
-    if (old.size() > 0 || now.size() > 0) found.push_back({old, now});
+    if (!old.empty() || !now.empty()) found.push_back({old, now});
   };
 
   struct Occurrences {

@@ -1,8 +1,8 @@
 """A training step of DeepSeek-V3 on two CPU ranks, of which one gets 80% of the tokens.
 
 One copy of the model keeps its placement and one is rebalanced. They take turns, and each ratio is
-the median over those turns. A step is forward, backward and `reduce_gradients`, and lasts as long
-as its slower rank. Elapsed time needs two idle cores. CPU time holds up on a busy machine.
+the median over those turns. A step is forward and backward, and lasts as long as its slower rank.
+Elapsed time needs two idle cores. CPU time holds up on a busy machine.
 """
 
 import argparse
@@ -74,7 +74,6 @@ def measure(turns):
     def step(model, ids):
         model.zero_grad()
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        epweave.reduce_gradients(model)
 
     def batch():
         return torch.randint(VOCABULARY, (RANKS, *TOKENS))[dist.get_rank()]

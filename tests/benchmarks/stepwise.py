@@ -67,7 +67,6 @@ def measure(turns):
                     y = model(x)
                 if step == "Training":
                     y.square().mean().backward()
-                    epweave.reduce_gradients(model)
                 seconds.setdefault((step, name), []).append(time.perf_counter() - start)
     return {key: values[3:] for key, values in seconds.items()}
 

@@ -11,7 +11,7 @@ namespace epweave {
 std::string read_input_file(const std::string& path, const Code& code) {
   constexpr off_t kMostMebibytes = 16;
   struct stat status{};
-  if (::stat(path.c_str(), &status) == 0 && status.st_size > kMostMebibytes << 20U) {
+  if (::stat(path.c_str(), &status) == 0 && status.st_size > kMostMebibytes * 1024 * 1024) {
     throw Error(code, concat("the file is larger than the limit of ", kMostMebibytes, " MiB"),
                 path);
   }

@@ -9,9 +9,9 @@ namespace {
 
 using Nodes = std::vector<const Node*>;
 
-const Node& block_of(const Node& clause) {
-  if (clause.is("block")) return clause;
-  return clause.get(clause.is("else_clause") ? "body" : "consequence");
+const Node& block_of(const Node* clause) {
+  if (clause->is("block")) return *clause;
+  return clause->get(clause->is("else_clause") ? "body" : "consequence");
 }
 
 // `if idle: ...; continue`, where there is more to it than the `continue`.
@@ -72,7 +72,7 @@ class PathCutter {
   bool cut_arms(const Node& fork, const Nodes& after) {
     for (const Node* clause : fork.children) {
       if (clause->field == "condition") continue;
-      const Node& block = block_of(*clause);
+      const Node& block = block_of(clause);
       if (call_in(block) == nullptr) {
         defer(block, after);
       } else if (!cut(block, after)) {

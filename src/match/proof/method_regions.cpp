@@ -22,12 +22,12 @@ bool is_stacked_call(const CandidateUse& use) {
 }
 
 // A lambda that is handed to checkpoint() is called once, from there.
-const Node& place_of(const Node& call) {
-  for (const Node* outer = &call; !outer->is("block"); outer = outer->parent) {
-    if (outer->is("lambda") && checkpoint_of(*outer) != nullptr && &outer->get("body") == &call)
+const Node& place_of(const Node* call) {
+  for (const Node* outer = call; !outer->is("block"); outer = outer->parent) {
+    if (outer->is("lambda") && checkpoint_of(*outer) != nullptr && &outer->get("body") == call)
       return *outer;
   }
-  return call;
+  return *call;
 }
 
 class RegionFinder {
@@ -105,7 +105,7 @@ class RegionFinder {
     if (!call.get("arguments").is("argument_list"))
       throw Refusal(codes::kCallShape, call.span.begin, "the experts are given a generator");
     obstacles_.push_back(&call);
-    const bool even = note_exchange(place_of(call), call.span.end, *use.candidate, false);
+    const bool even = note_exchange(place_of(&call), call.span.end, *use.candidate, false);
     add(call, {&use}, StackedCall{call.get("function").span, call.get("arguments").span}, !even);
   }
 

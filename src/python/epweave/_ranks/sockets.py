@@ -38,7 +38,8 @@ class Sockets:
         arriving[self._rank][:] = leaving[self._rank]
         try:
             for rank, peer in self._peers.items():
-                peer.sendall(leaving[rank])
+                if leaving[rank]:  # A rank that expects nothing may have left already.
+                    peer.sendall(leaving[rank])
             for rank, peer in self._peers.items():
                 _fill(arriving[rank], peer)
         except BaseException:
