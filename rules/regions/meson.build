@@ -16,5 +16,6 @@ rule_files += files(
   'layered-weights.toml',
   'named-members.toml',
   'gated-list.toml',
+  'ranked-list.toml',
   'gated-weights.toml',
 )

@@ -22,8 +22,8 @@ bool passes_prefilter(std::string_view source, const RuleSet& rules, Direction d
     std::erase(narrow, '\0');
     source = narrow;
   }
-  return (direction == Direction::kRewrite && rules.may_match(source)) ||
-         contains_any_word(source, generated);
+  WordFinder words(source);
+  return (direction == Direction::kRewrite && rules.may_match(words)) || words.finds_any(generated);
 }
 
 SourceOutcome run_checked(std::string_view source, const RuleSet& rules,

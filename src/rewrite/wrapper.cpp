@@ -77,7 +77,7 @@ Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, con
 
 bool uses_torchscript(const SourceIndex& index) {
   static const std::array<std::string, 2> signs{"jit.script", "ScriptModule"};
-  return contains_any_word(index.masked(), signs);
+  return WordFinder(index.masked()).finds_any(signs);
 }
 
 std::vector<std::string> forwarded_arguments(const FunctionInfo& function, std::size_t skipped) {

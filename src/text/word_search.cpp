@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "text/lanes.h"
 #include "text/strings.h"
@@ -11,29 +12,37 @@ namespace {
 
 constexpr std::size_t kNowhere = std::string_view::npos;
 
-std::size_t first_start(std::string_view text, std::size_t begin, std::size_t end,
-                        std::string_view word) {
-  const auto alike = [](char a, char b) { return to_lower(a) == to_lower(b); };
-  const auto found =
-      std::ranges::search(text.substr(begin, end - begin + word.size() - 1), word, alike);
-  return found.empty() ? kNowhere : static_cast<std::size_t>(found.data() - text.data());
+constexpr std::size_t kBlock = 4 * kLanes;
+
+}  // namespace
+
+WordFinder::WordFinder(std::string_view text)
+    : text_(text), folded_(std::make_unique_for_overwrite<char[]>(text.size() + kBlock)) {
+  char* const folded = folded_.get();
+  std::size_t at = 0;
+  for (; at + kLanes <= text.size(); at += kLanes) {
+    const Lanes lanes = lanes_at(text.data() + at) | kCaseBit;
+    std::memcpy(folded + at, &lanes, kLanes);
+  }
+  for (; at < text.size(); ++at)
+    folded[at] = static_cast<char>(static_cast<unsigned char>(text[at]) | kCaseBit);
+  std::fill_n(folded + at, kBlock, '\0');
 }
 
-std::size_t find_word(std::string_view text, std::string_view word, std::size_t at = 0) {
-  constexpr std::size_t kBlock = 4 * kLanes;
+std::size_t WordFinder::find(std::string_view word, std::size_t at) const {
   const std::size_t middle = word.size() / 2;
   const std::size_t last = word.size() - 1;
   const auto folded = [&](std::size_t i) {
     return (Lanes{} + static_cast<unsigned char>(word[i])) | kCaseBit;
   };
   const std::array<Lanes, 3> wanted{folded(0), folded(middle), folded(last)};
-  const auto hits = [&](std::size_t offset) {
-    const char* const here = text.data() + offset;
-    return (((lanes_at(here) | kCaseBit) ^ wanted[0]) |
-            ((lanes_at(here + middle) | kCaseBit) ^ wanted[1]) |
-            ((lanes_at(here + last) | kCaseBit) ^ wanted[2])) == 0;
+  const auto hits = [&, bytes = folded_.get()](std::size_t offset) {
+    const char* const here = bytes + offset;
+    return (lanes_at(here) == wanted[0]) & (lanes_at(here + middle) == wanted[1]) &
+           (lanes_at(here + last) == wanted[2]);
   };
-  while (at + kBlock + last <= text.size()) {
+  const auto alike = [](char a, char b) { return to_lower(a) == to_lower(b); };
+  while (at + last < text_.size()) {
     if (!any_lane(hits(at) | hits(at + kLanes) | hits(at + (2 * kLanes)) |
                   hits(at + (3 * kLanes)))) {
       at += kBlock;
@@ -41,23 +50,19 @@ std::size_t find_word(std::string_view text, std::string_view word, std::size_t 
     }
     while (!any_lane(hits(at))) at += kLanes;
     at += first_lane(hits(at));
-    if (first_start(text, at, at + 1, word) == at) return at;
+    if (std::ranges::equal(text_.substr(at, word.size()), word, alike)) return at;
     ++at;
   }
-  return first_start(text, at, text.size(), word);
-}
-
-}  // namespace
-
-bool contains_any_word(std::string_view text, std::span<const std::string> words) {
-  return std::ranges::any_of(words,
-                             [&](const auto& word) { return find_word(text, word) != kNowhere; });
+  return kNowhere;
 }
 
 WordFinder::Answer& WordFinder::answer_for(std::string_view word) {
   const auto known = std::ranges::find(answers_, word, &Answer::word);
   if (known != answers_.end()) return *known;
-  return answers_.emplace_back(Answer{word, find_word(text_, word), {}});
+  // Words that start alike share the search up to the first place where any could be.
+  constexpr std::size_t kStem = 4;
+  const std::size_t from = word.size() > kStem ? answer_for(word.substr(0, kStem)).first : 0;
+  return answers_.emplace_back(Answer{word, from == kNowhere ? from : find(word, from), {}});
 }
 
 bool WordFinder::finds_any(std::span<const std::string> words) {
@@ -72,7 +77,7 @@ std::string_view WordFinder::lines_with(std::string_view word) {
     const std::size_t begin = text_.rfind('\n', at) + 1;
     const std::size_t end = std::min(text_.find('\n', at), text_.size() - 1) + 1;
     answer.lines += text_.substr(begin, end - begin);
-    at = find_word(text_, word, end);
+    at = find(word, end);
   }
   return answer.lines;
 }

@@ -111,8 +111,8 @@ TEST_CASE("a word is found in any case at every offset, and a near miss is not")
       const auto around = [&](const char* word) {
         return std::string(before, 'e') + word + std::string(after, ' ');
       };
-      CHECK(contains_any_word(around("ExPerT"), words));
-      CHECK_FALSE(contains_any_word(around("exqert"), words));
+      CHECK(WordFinder(around("ExPerT")).finds_any(words));
+      CHECK_FALSE(WordFinder(around("exqert")).finds_any(words));
     }
   }
 }

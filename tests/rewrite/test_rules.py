@@ -35,10 +35,18 @@ def test_a_rule_finds_what_the_built_in_ones_miss(project, rule, unknown_family)
 @pytest.mark.parametrize(
     "query", ["(attribute) @experts", "(_ (attribute object: (identifier)) @experts)"]
 )
-@pytest.mark.parametrize(("word", "found"), [("modulelist", True), ("ParameterList", False)])
-def test_a_rule_can_ask_for_a_second_word(project, rule, unknown_family, query, word, found):
+@pytest.mark.parametrize(
+    ("words", "found"),
+    [
+        (["modulelist"], True),
+        (["ParameterList"], False),
+        ([["ModuleList"], ["absent", "choose"]], True),
+        ([["ModuleList"], ["absent"]], False),
+    ],
+)
+def test_a_rule_can_ask_for_more_words(project, rule, unknown_family, query, words, found):
     rule = rule.replace("(attribute) @experts", query)
-    use_rule(project, rule.replace("prefilter", f'with_words = ["{word}"]\nprefilter'))
+    use_rule(project, rule.replace("prefilter", f"with_words = {words}\nprefilter"))
     assert project.run("rewrite", "--check").returncode == found
 
 

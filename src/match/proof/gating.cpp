@@ -153,9 +153,9 @@ std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context)
   }
   const std::size_t methods = pending.size();
   for (std::size_t i = 0; i < pending.size(); ++i) {
-    const Flow flow(*pending[i].first);
+    const FunctionInfo& method = *pending[i].first;
     const auto is_gate = [&](const Node& node) {
-      const std::string_view own = own_attribute(node, flow.function().receiver);
+      const std::string_view own = own_attribute(node, method.receiver);
       return !own.empty() && set.is_gate(own);
     };
     // A gate that is only a weight, as in a recurrent cell, must show that it chooses.
@@ -164,6 +164,8 @@ std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context)
       return called_name(node) == "topk" || (is_one_of(called_name(node), {"softmax", "argmax"}) &&
                                              find_node(node, is_gate) != nullptr);
     };
+    if (i < methods && find_node(method.body(), routes) == nullptr) continue;
+    const Flow flow(method);
     const Derived routing(flow, context, routes, false, pending[i].second);
     if (const std::string_view role = role_in(set, flow, context, routing); !role.empty())
       return role;

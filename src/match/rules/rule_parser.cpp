@@ -34,9 +34,9 @@ std::string required_text(const toml::node* node, std::string_view key, const st
   return node->as_string()->get();
 }
 
-std::vector<std::string> required_words(const toml::table& table, std::string_view key,
+std::vector<std::string> required_words(const toml::node* node, std::string_view key,
                                         const std::string& path) {
-  const toml::array* list = table[key].as_array();
+  const toml::array* list = node == nullptr ? nullptr : node->as_array();
   if (list == nullptr || list->empty())
     bad_rule(path, concat('`', key, "` must list at least one word"));
   std::vector<std::string> words;
@@ -110,9 +110,17 @@ Rule parse_rule(const RuleFile& file) {
   if (table.contains("fallback") && !table["fallback"].is_boolean())
     bad_rule(file.path, "`fallback` must be true or false");
   rule.fallback = table["fallback"].value_or(false);
-  rule.words = required_words(table, "words", file.path);
-  if (table.contains("with_words"))
-    rule.with_words = required_words(table, "with_words", file.path);
+  rule.words = required_words(table.get("words"), "words", file.path);
+  const auto add_words = [&](const toml::node& list) {
+    rule.with_words.push_back(required_words(&list, "with_words", file.path));
+  };
+  if (const toml::node* given = table.get("with_words")) {
+    if (given->is_array() && given->is_homogeneous(toml::node_type::array)) {
+      for (const toml::node& list : *given->as_array()) add_words(list);
+    } else {
+      add_words(*given);
+    }
+  }
   rule.prefilter = Pattern(text("prefilter"));
   rule.query_text = text("query");
   rule.when = conditions(table, "when", file.path);

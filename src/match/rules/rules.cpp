@@ -8,14 +8,33 @@
 
 #include "match/rules/rule_parser.h"
 #include "text/strings.h"
-#include "text/word_search.h"
 
 namespace epweave {
 namespace {
 
 bool has_words(const Rule& rule, WordFinder& finder) {
-  return (rule.with_words.empty() || finder.finds_any(rule.with_words)) &&
-         finder.finds_any(rule.words);
+  const auto is_found = [&](const auto& words) { return finder.finds_any(words); };
+  return std::ranges::all_of(rule.with_words, is_found) && is_found(rule.words);
+}
+
+std::size_t triple_quotes_in(std::string_view text) {
+  std::size_t count = 0;
+  for (const std::string_view quotes : {R"(""")", "'''"}) {
+    for (auto at = text.find(quotes); at != std::string_view::npos; at = text.find(quotes, at + 3))
+      ++count;
+  }
+  return count;
+}
+
+// Up to the next top-level class, or further if that line may be inside a string.
+std::string_view first_class_of(std::string_view text) {
+  std::size_t end = 0;
+  for (std::size_t quotes = 0; end < text.size() && (end == 0 || quotes % 2 == 1);) {
+    const std::size_t next = std::min(text.find("\nclass ", end + 1), text.size());
+    quotes += triple_quotes_in(text.substr(end, next - end));
+    end = next;
+  }
+  return text.substr(0, end);
 }
 
 }  // namespace
@@ -99,13 +118,23 @@ RuleSet::RuleSet(const std::vector<RuleFile>& extra) {
   prefilter_.emplace(join(prefilters, "|"));
 }
 
-bool RuleSet::may_match(std::string_view text) const {
-  WordFinder words(text);
+bool RuleSet::may_match(WordFinder& words) const {
   const auto rule =
       std::ranges::find_if(rules_, [&](const Rule& r) { return has_words(r, words); });
   if (rule == rules_.end()) return false;
-  // A few lines settle it for most models. Only the whole text shows a statement of several lines.
-  return prefilter_->found_in(words.lines_with(rule->words.front())) || prefilter_->found_in(text);
+  // A few lines settle it for most models.
+  if (rule->with_words.empty() && prefilter_->found_in(words.lines_with(rule->words.front())))
+    return true;
+  // Only the whole text shows a statement of several lines. Words count if one class has them all.
+  for (std::string_view rest = words.text(); !rest.empty();) {
+    WordFinder part(first_class_of(rest));
+    const auto fits = [&](const Rule& r) {
+      return has_words(r, part) && r.prefilter.found_in(part.text());
+    };
+    if (std::ranges::any_of(rules_, fits)) return true;
+    rest.remove_prefix(part.text().size());
+  }
+  return false;
 }
 
 bool RuleSet::may_match_class(std::string_view name, std::string_view masked) const {

@@ -11,6 +11,7 @@
 #include "contract/rule_file.h"
 #include "match/rules/vocabulary.h"
 #include "syntax/query.h"
+#include "text/word_search.h"
 
 namespace re2 {
 class RE2;
@@ -58,7 +59,7 @@ struct Rule {
   std::string refusal;
   bool fallback = false;  // Its finds are no reason to change a class that is in format 1.
   std::vector<std::string> words;
-  std::vector<std::string> with_words;
+  std::vector<std::vector<std::string>> with_words;  // One of each list must be there too.
   Pattern prefilter{""};
   std::string query_text;
   std::shared_ptr<const Query> query;  // Rules with the same text share it.
@@ -83,7 +84,7 @@ class RuleSet {
 
   // Whether a file or class could match some rule. False for nearly all, and far faster than
   // lexing.
-  [[nodiscard]] bool may_match(std::string_view text) const;
+  [[nodiscard]] bool may_match(WordFinder& words) const;
   [[nodiscard]] bool may_match_class(std::string_view name, std::string_view masked) const;
   // Outside `skipped`. In the order of the rules, then of the source.
   [[nodiscard]] std::vector<RuleMatch> matches(const Tree& tree, Span skipped, bool fallback) const;
