@@ -1,5 +1,7 @@
 #pragma once
 
+// toml++ asserts on some mistakes in a file, such as `[#`, just before it would report them.
+#define TOML_ASSERT(condition) static_assert(true)
 #include <toml++/toml.h>
 
 #include <string_view>

@@ -13,6 +13,9 @@ HOSTILE_TOML = {
     "nested lists": "x = " + "[" * 200_000,
     "nested tables": "x = " + ("{" + ".".join("a" * 30) + " = ") * 500,
     "many tables": "".join(f"[t{i}.a]\n" for i in range(80_000)),
+    "no key in a header": "[#x]",
+    "no key in a list's header": "[[= 1]]",
+    "an accent outside a string": "é = 1",
     "large": "# " + "x" * 50_000_000,
 }
 RULE = 'format = 1\nkind = "routed"\nwords = ["x"]\nprefilter = "x"\nquery = """{} @experts"""\n'
