@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "contract/error.h"
-#include "text/lines.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -36,14 +35,8 @@ void check_limits(std::string_view text, const Code& code) {
   if (text.size() > kMostBytes) throw Error(code, "the file is larger than the limit of 1 MiB");
   std::size_t parts = 1;
   std::size_t tables = 0;
-  for (std::size_t at = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
-       at < text.size();) {
+  for (std::size_t at = 0; at < text.size();) {
     const char byte = text[at];
-    // toml++'s test for white space is undefined for most such characters.
-    if (static_cast<unsigned char>(byte) > 0x7FU) {
-      throw Error(code, "this is not valid TOML: only strings and comments may go beyond ASCII",
-                  LineTable(text).locate(at));
-    }
     if (byte == '.') ++parts;
     if (byte == '.' || byte == '[' || byte == '{') ++tables;
     if (byte == '=' || byte == ',' || byte == '\n') parts = 1;
