@@ -102,11 +102,10 @@ def test_records(refusal, tmp_path, kind):
     assert ("EP406" in message, cause in message) == (True, True), message
 
 
-def test_an_accent_after_a_continued_line_is_kept(run_epweave, tmp_path, repository):
-    block = (repository / "fixtures/blocks/guarded_loop.py").read_text()
-    write_files(tmp_path, {"epweave.toml": 'exclude = ["""\\\n é.py"""]', "é.py": block})
-    write_files(tmp_path, ["m.py"])
-    assert run_epweave("rewrite", "--check").returncode == 0
+def test_an_accent_after_a_continued_line_is_kept(run_epweave, tmp_path):
+    write_files(tmp_path, ["m.py", "é.py"])
+    write_files(tmp_path, {"epweave.toml": 'exclude = ["""\\\n é.py"""]'})
+    assert run_epweave("rewrite", "--check").stdout == b"Would rewrite m.py\n"
 
 
 def test_dots_in_strings_numbers_and_comments_are_no_keys(run_epweave, tmp_path):
