@@ -25,6 +25,18 @@ bool has_overflowed(TSQueryCursorState* state) {
   return ts_query_cursor_did_exceed_match_limit(static_cast<TSQueryCursor*>(state->payload));
 }
 
+// tree-sitter would look it up through a null pointer, and take it for ERROR.
+bool has_empty_string(std::string_view text) {
+  bool is_inside = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (!is_inside && text.substr(at).starts_with("\"\"")) return true;
+    if (text[at] == '"') is_inside = !is_inside;
+    if (is_inside && text[at] == '\\') ++at;
+    if (!is_inside && text[at] == ';') at = line_end(text, at);
+  }
+  return false;
+}
+
 class CompiledQuery final : public Query {
  public:
   explicit CompiledQuery(std::string_view text) {
@@ -37,6 +49,7 @@ class CompiledQuery final : public Query {
       throw std::invalid_argument(
           concat("the query has more than ", kMostRepeats, " of `*`, `+` and `?`"));
     }
+    if (has_empty_string(text)) throw std::invalid_argument("the query has an empty string");
     ParserMemory::install();
     std::uint32_t offset = 0;
     TSQueryError error = TSQueryErrorNone;

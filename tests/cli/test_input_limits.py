@@ -24,6 +24,7 @@ HOSTILE_QUERIES = {
     "alternatives": "[" * 50_000 + "(call)" + "]" * 50_000,
     "fields": "(call " + "function: " * 50_000 + "(_))",
     "repeats": "(block " + "(_)* " * 700 + ")",
+    "an empty string": '(call "" (_))',
     "nested wildcards": "(call " + "(_ " * 5000 + ")" * 5001,
 }
 
