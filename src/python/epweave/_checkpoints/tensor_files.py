@@ -21,7 +21,7 @@ INDEX = f"{SINGLE}.index.json"
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 # Mapped pages count as this process's memory until their file is closed.
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = 4 << 20
 
 
 def _safetensors() -> Any:
