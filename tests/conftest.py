@@ -1,10 +1,12 @@
 """What every test folder shares: the binary, the other transformers, and children's settings."""
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+import ranks
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 
@@ -13,6 +15,18 @@ os.environ.setdefault("EPWEAVE_BINARY", str(REPOSITORY / "build/release/src/cli/
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(REPOSITORY / "src/python"), os.environ.get("PYTHONPATH")])
 )
+
+# With more ranks than cores, gloo's polling thread preempts the sender and spins on its lock.
+# Linux's batch policy, which children inherit, stops that.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Each idle gloo group wakes 100 times a second, so ranks end with their folder's tests."""
+    if nextitem is not None and nextitem.path.parent != item.path.parent:
+        ranks.end_all()
 
 
 @pytest.fixture(scope="session")

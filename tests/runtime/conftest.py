@@ -1,4 +1,4 @@
-"""Groups of ranks that last for the whole run. See ranks.py."""
+"""Groups of ranks that last for this folder's tests. See ranks.py."""
 
 import shutil
 import subprocess

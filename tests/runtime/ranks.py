@@ -26,6 +26,7 @@ from pathlib import Path
 
 GROUP_TIMEOUT = timedelta(seconds=60)
 _GRACE_SECONDS = 3  # How long the other ranks get to report, once one has failed.
+_running = set()
 
 
 class RankError(AssertionError):
@@ -87,6 +88,7 @@ class Ranks:
             pass_fds=handles,
             start_new_session=True,
         )
+        _running.add(self)
         for pipe in theirs:
             pipe.close()
 
@@ -97,9 +99,15 @@ class Ranks:
         os.killpg(self._launcher.pid, signal.SIGKILL)
         self._launcher.wait()
         self._launcher = None
+        _running.remove(self)
         for pipe in self._pipes:
             pipe.close()
         self._folder.cleanup()
+
+
+def end_all():
+    for ranks in list(_running):
+        ranks.restart()
 
 
 def _serve(folder, rank, size, pipe):
