@@ -23,7 +23,7 @@ def boundary_seconds(run):
     """For the calls that `run` makes: with no tool, and with the profiler."""
     import epweave
     from epweave._diagnostics.profile import _Timer
-    from epweave._dispatch.watch import Watch
+    from epweave._dispatch.timeline import Timeline
 
     def counted(name):
         return mock.patch.object(_Timer, name, autospec=True, side_effect=getattr(_Timer, name))
@@ -34,11 +34,11 @@ def boundary_seconds(run):
     def same_calls():
         for _ in range(100 * launches.call_count):
             with boundary.launch("forward", None) as call:
-                watch = Watch(boundary, call)
+                timeline = Timeline(boundary, call)
                 if call.observer is not None:
                     call.observer.note(1, [100] * EXPERTS)
                 for rows in range(-(-stages.call_count // launches.call_count)):
-                    watch.enter("compute", 1, rows)
+                    timeline.enter("compute", 1, rows)
 
     def profiled(work=same_calls):
         with tempfile.TemporaryDirectory() as folder, epweave.profile(folder):

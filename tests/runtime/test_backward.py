@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from training_loops import all_reduced, everyones, mean_loss, own_loss, pair, quiet, sgd, train
 
 import epweave
-from epweave._experts.gradient_scale import with_scaled_gradients
+from epweave._dispatch.gradient_scale import with_scaled_gradients
 from epweave._parallel_model import ParallelModel
 from epweave._sharding.weights import LocalShard
 

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from ._boundary.boundary import Boundary
 from ._compat.torch import own_parameters
 from ._compat.training import gathered_parameters, local_tensor
+from ._dispatch.expert_set import ExpertSet
 from ._errors import refusal
-from ._experts.expert_set import ExpertSet
 from ._ranks.layout import Layout
 from ._sharding.weights import LocalShard
 

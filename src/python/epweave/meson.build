@@ -7,7 +7,6 @@ foreach package : [
   '_diagnostics',
   '_dispatch',
   '_dispatch/scheduled',
-  '_experts',
   '_guards',
   '_inspection',
   '_probes',

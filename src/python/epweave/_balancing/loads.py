@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._experts.expert_set import ExpertSet
+from .._dispatch.expert_set import ExpertSet
 from .._guards.wrappers import unwrapped
 from .._parallel_model import ParallelModel
 from .._ranks.channel import Header

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from .._compat.torch import submodules
+from .._dispatch.expert_set import ExpertSet
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
 from .._ranks.placement import Placement
 from .._ranks.replicas import as_bytes, comm_device
 from .._sharding.listed_weights import ListedWeights

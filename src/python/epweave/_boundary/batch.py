@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import pytree, version_of
+from .._dispatch.listed_set import versioned
 from .._errors import refusal
-from .._experts.listed_set import versioned
 from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
 from .calls import CHANGED_INPUT, SHARED_MEMORY, Calls

@@ -23,9 +23,9 @@ import torch
 from torch import Tensor, nn
 
 from .._dispatch.anchors import anchored
+from .._dispatch.expert_set import ExpertSet
+from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
-from .._experts.stacked_set import StackedSet
 from .._ranks.layout import Layout
 from .batch import Batch
 from .calls import Calls

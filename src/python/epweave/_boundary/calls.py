@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from .._compat.torch import version_of
 from .._dispatch.anchors import anchored
+from .._dispatch.expert_set import ExpertSet
+from .._dispatch.listed_set import ExpertCall, ListedSet, versioned
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
-from .._experts.listed_set import ExpertCall, ListedSet, versioned
 from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
 

@@ -14,14 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.torch import pytree
 from .._dispatch.anchors import anchored
+from .._dispatch.gradient_scale import with_scaled_gradients
 from .._errors import refusal
-from .._experts.gradient_scale import with_scaled_gradients
 from .._ranks.channel import Header
 from .._sharding.stacked_weights import StackedWeights
 from .redistribute import Move, placement_named
 
 if TYPE_CHECKING:
-    from .._experts.expert_set import ExpertSet
+    from .._dispatch.expert_set import ExpertSet
     from .._ranks.layout import Layout
 
 KINDS = ("region", "generic")

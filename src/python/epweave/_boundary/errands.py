@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import pytree
+from .._dispatch.listed_set import ListedSet, Rpc
 from .._errors import ExpertParallelError
-from .._experts.listed_set import Errand, ListedSet
 from .._sharding.listed_weights import unchanged_setting
 from .._sharding.sliced_weights import SlicedWeights
 from .expert_code import expert_code
@@ -138,7 +138,7 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Run(Errand):
+class Run(Rpc):
     """Calls its first argument. An error goes back to the caller, who may be ready to catch it."""
 
     modes: Modes

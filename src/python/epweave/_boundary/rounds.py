@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from .._compat.torch import checkpoint_hooks, pytree, submodules, version_of
 from .._dispatch.anchors import anchored
+from .._dispatch.expert_set import ExpertSet
+from .._dispatch.listed_set import ExpertCall, ListedSet
+from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
-from .._experts.listed_set import ExpertCall, ListedSet
-from .._experts.stacked_set import StackedSet
 from .._probes.checks import SetChecks
 from .._sharding.weights import named_tensors
 from .errands import Argument, Modes, OfBlock, Raised, Run, RunNumbered

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import own_buffers, own_parameters, pytree, submodules
-from .._experts.listed_set import ListedSet
+from .._dispatch.listed_set import ListedSet
 from .errands import Member, apply_by_name, read_setting, read_weight
 
 # By the names of torch's functions and of tensors' attributes.

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._compat.torch import without_dispatch_modes
-from .._dispatch.watch import COMBINE, COMPUTE, DISPATCH
+from .._dispatch.timeline import COMBINE, COMPUTE, DISPATCH
 from .._errors import refusal
 from .._launch import DIRECTIONS, LaunchBoundary, LaunchCall, Observer
 from .session import Session

@@ -1,1 +1,1 @@
-"""Moves anchors to their experts and results back, differentiably. It knows no routing."""
+"""Sends tokens to the ranks of their experts, runs the experts, and brings the results back."""

@@ -14,7 +14,7 @@ from .._ranks.channel import Header
 from .backward import OPPOSITE, first_order, going_back, new_anchor
 from .exchange import Exchange, Spec
 from .packing import bytes_of, pack_rows, unpack_rows
-from .watch import COMBINE, DISPATCH
+from .timeline import COMBINE, DISPATCH
 
 
 class Splits(NamedTuple):
@@ -83,9 +83,9 @@ def _transfer(
 def _move(route: _Route, header: Header, columns: Sequence[Tensor]) -> list[Tensor]:
     exchange, stage, specs, out, back, most_rows = route
     channel = exchange.channel
-    if exchange.watch.call.observer is not None:
+    if exchange.timeline.call.observer is not None:
         rows, tokens = (sum(each) - each[channel.rank] for each in out)
-        exchange.watch.enter(stage, rows=tokens, size=rows * sum(spec.nbytes for spec in specs))
+        exchange.timeline.enter(stage, rows=tokens, size=rows * sum(spec.nbytes for spec in specs))
     if not columns:
         return []
     # Outside inference mode, so that what arrives has the version counter that guards read.

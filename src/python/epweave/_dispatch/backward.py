@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import refusal
 from .._ranks.channel import Channel
 from .exchange import Exchange
-from .watch import COMBINE, COMPUTE, DISPATCH, WAIT
+from .timeline import COMBINE, COMPUTE, DISPATCH, WAIT
 
 # Gradients are dispatched along the way by which results were combined.
 OPPOSITE = {DISPATCH: COMBINE, COMBINE: DISPATCH}
@@ -35,21 +35,21 @@ def going_back(exchange: Exchange, stage: str, served_rows: int) -> Iterator[Non
     """Surrounds the collective that undoes `stage`."""
     for callback in exchange.before_backward:
         callback()
-    watch = exchange.watch
+    timeline = exchange.timeline
     if stage == COMBINE:
-        watch.begin_backward(exchange.device, exchange.serial)
-    watch.enter(WAIT)
+        timeline.begin_backward(exchange.device, exchange.serial)
+    timeline.enter(WAIT)
     try:
         exchange.checks.check(exchange.channel, exchange.header(f"backward of {stage}"))
         with torch.no_grad():
             yield
     except BaseException:
-        watch.call.cancel()
+        timeline.call.cancel()
         raise
     if stage == COMBINE:
-        watch.enter(COMPUTE, rows=served_rows)
+        timeline.enter(COMPUTE, rows=served_rows)
     else:
-        watch.call.complete()
+        timeline.call.complete()
 
 
 def first_order(

@@ -11,8 +11,8 @@ from .._ranks.channel import Channel
 from .._ranks.placement import Placement
 from .exchange import Chunks, CombineResult, Exchange, Reply, ReplySpec, Spec, TokenChunk
 from .replies import Guesses, announce, as_replies, combine_route, traffic_of
+from .timeline import DISPATCH, STAGES
 from .transfer import Route, Traffic
-from .watch import DISPATCH, STAGES
 
 
 class CollectiveExecutor:

@@ -4,7 +4,7 @@ The header collective tells each rank what to expect, and the result is an `Exch
 travel as one buffer with split sizes (`all_to_all`), or as chunks of any shapes, each for one
 expert, which an `Executor` delivers. Neither knows of routing or of the user's module.
 
-Every exchange runs inside a call of the launch boundary, which its `watch` holds.
+Every exchange runs inside a call of the launch boundary, which its `timeline` holds.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._ranks.channel import Channel, Header
 from .._ranks.placement import Placement
-from .watch import Watch
+from .timeline import Timeline
 
 _CHECKED_HEADERS = 4  # Two backward passes.
 
@@ -63,7 +63,7 @@ class Exchange:
     backward: bool  # Whether any rank needs a backward pass. If so, every rank must enter it.
     before_backward: Sequence[Callable[[], None]]  # Run before any expert gets its gradient.
     checks: BackwardChecks
-    watch: Watch
+    timeline: Timeline
 
     def header(self, stage: str) -> Header:
         return Header(stage, self.block, self.serial)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .exchange import Chunks, ChunkSpec, Exchange, Reply, ReplySpec, Spec
+from .timeline import COMBINE, WAIT
 from .transfer import Route, Traffic
-from .watch import COMBINE, WAIT
 
 
 class _Habit(NamedTuple):
@@ -73,7 +73,7 @@ def announce(
     exchange: Exchange, served: Sequence[tuple[int, ReplySpec]], owners: Sequence[int]
 ) -> list[ReplySpec]:
     """Tells each sender what it will get, and learns the same from `owners`. Collective."""
-    exchange.watch.enter(WAIT)
+    exchange.timeline.enter(WAIT)
     mine: list[list[ReplySpec]] = [[] for _ in range(exchange.channel.size)]
     for peer, spec in served:
         mine[peer].append(spec)

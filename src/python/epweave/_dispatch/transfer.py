@@ -17,7 +17,7 @@ from .._ranks.channel import Header
 from .backward import OPPOSITE, first_order, going_back, new_anchor
 from .exchange import Exchange, Spec
 from .packing import lay_out, padded_bytes
-from .watch import DISPATCH
+from .timeline import DISPATCH
 
 Specs = Sequence[tuple[int, Spec]]
 Flags = dict[int, list[bool]]  # By peer. They travel with the tensors, and save a header.
@@ -54,9 +54,11 @@ class Route(NamedTuple):
     ) -> tuple[list[Tensor], Flags]:
         """Unseen by autograd. None leaves its place unfilled. `expected` counts flags by peer."""
         exchange, traffic = self.exchange, self.traffic
-        if exchange.watch.call.observer is not None:
+        if exchange.timeline.call.observer is not None:
             rows = traffic.sent if self.stage == DISPATCH else traffic.received
-            exchange.watch.enter(self.stage, rows=rows, size=sum(s.nbytes for _, s in self.sends))
+            exchange.timeline.enter(
+                self.stage, rows=rows, size=sum(s.nbytes for _, s in self.sends)
+            )
         if not traffic.travels:
             return [], {}
         flags, expected, channel = flags or {}, expected or {}, exchange.channel

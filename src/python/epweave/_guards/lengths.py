@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._compat.torch import own_buffers, own_parameters
-from .._experts.stacked_set import StackedSet
+from .._dispatch.stacked_set import StackedSet
 
 
 class LengthCheck:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._compat.training import local_tensor, saved_buffers
+from .._dispatch.expert_set import ExpertSet
 from .._errors import ExpertParallelWarning, refusal
-from .._experts.expert_set import ExpertSet
 from .._parallel_model import ParallelModel, held_part, sharded_parameters, shards_of
 from .._ranks.channel import Header
 from .._ranks.replicas import checksums, gather_objects

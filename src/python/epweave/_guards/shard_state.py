@@ -17,8 +17,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from .._compat.torch import add_state_dict_hook, plain_torch_function
 from .._compat.training import local_tensor
+from .._dispatch.expert_set import ExpertSet
 from .._errors import ExpertParallelWarning, refusal
-from .._experts.expert_set import ExpertSet
 from .._parallel_model import reshard, shards_of
 from .._sharding.listed_weights import RemoteExpert
 from .._sharding.weights import LocalShard, named_tensors

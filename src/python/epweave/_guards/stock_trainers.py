@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._dispatch.expert_set import ExpertSet
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
 from .._parallel_model import ParallelModel
 from .._sharding.adapters import added_tensors
 

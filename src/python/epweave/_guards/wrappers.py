@@ -19,8 +19,8 @@ from .._compat.torch import (
     running_ddp,
 )
 from .._compat.training import cancel_reduction, has_comm_hook, unmark_as_managed
+from .._dispatch.expert_set import ExpertSet
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
 from .._parallel_model import GRADIENTS, ParallelModel, is_parallel
 from .._sharding.listed_weights import PARAMETER_LISTS, ListedWeights
 from .._sharding.weights import named_tensors

@@ -35,7 +35,7 @@ class Header(NamedTuple):
     serial: int = 0  # Which exchange, so that backward passes cannot be crossed.
     backward: bool = False  # Whether this rank needs a backward pass to follow.
     body: Any = None  # Pickled each time.
-    offer: Hashable = None  # Pickled once.
+    details: Hashable = None  # Pickled once.
     payload: bytes | bytearray = b""
     wanted_room: int = 0  # For the payloads of later headers, in bytes.
 
@@ -54,7 +54,7 @@ class Frames(NamedTuple):
 
 
 class _Numbers(NamedTuple):
-    kind: int  # The stage, `backward` and the offer, as a place in the table.
+    kind: int  # The stage, `backward` and the details, as a place in the table.
     block: int
     serial: int
     trail: int
@@ -86,7 +86,7 @@ class FrameLink:
         private: Sequence[Any] | None,
     ) -> Frames:
         """`counts[r]` and `private[r]` go to rank r alone. Collective."""
-        kind = header.stage, header.backward, header.offer
+        kind = header.stage, header.backward, header.details
         number = self._numbers.get(kind, _UNKNOWN)
         nothing = [b""] * self._size
         numbers = [array("q", line).tobytes() for line in counts] if counts else nothing
@@ -152,10 +152,10 @@ class FrameLink:
                 self._numbers[kind] = len(self._kinds)
                 self._kinds.append(kind)
             assert kind is not None
-            stage, backward, offer = kind
+            stage, backward, details = kind
             payload = content[: each.payload]
             frames.headers.append(
-                Header(stage, each.block, each.serial, backward, body, offer, payload)
+                Header(stage, each.block, each.serial, backward, body, details, payload)
             )
             frames.counts.append(array("q", content[each.payload : end]))
             frames.private.append(private)

@@ -156,7 +156,7 @@ class Routed(CallSignature):
             row_map = RowMap(sources, sources.argsort(stable=True), starts_of(needs.sum(0)))
             columns = tuple(row_map.expand(value) for _, value in values)
         unpermute = functools.partial(self._unpermute, call, row_map)
-        return Permutation(columns, counts, apart, unpermute, self.strays(low, high))
+        return Permutation(columns, counts, apart, unpermute, self.out_of_range(low, high))
 
     @functools.cached_property
     def may_broadcast(self) -> bool:
@@ -177,7 +177,7 @@ class Routed(CallSignature):
             loads[number if 0 <= number <= last else last] += 1
         return loads
 
-    def strays(self, *numbers: int) -> tuple[int, ...]:
+    def out_of_range(self, *numbers: int) -> tuple[int, ...]:
         return tuple(number for number in numbers if not 0 <= number < self.experts)
 
     def _index_of(self, call: Arguments) -> Tensor:

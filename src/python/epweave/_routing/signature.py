@@ -78,7 +78,7 @@ class Permutation(NamedTuple):
     counts: Counts
     by_expert: bool  # Whether each rank's rows are in order of expert, and can run apart.
     unpermute: Callable[[Tensor], Tensor]  # From a result for each row to the call's result.
-    strays: tuple[int, ...] = ()  # The extreme indices that name no expert.
+    out_of_range: tuple[int, ...] = ()  # The extreme indices that name no expert.
 
 
 @dataclass(frozen=True)

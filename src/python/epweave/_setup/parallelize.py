@@ -19,11 +19,11 @@ from .._compat.transformers import is_model
 from .._compat.versions import check_versions
 from .._dispatch.collective import CollectiveExecutor
 from .._dispatch.exchange import Executor
+from .._dispatch.expert_set import ExpertSet
+from .._dispatch.listed_set import ListedSet
 from .._dispatch.scheduled.executor import ScheduledExecutor
+from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
-from .._experts.expert_set import ExpertSet
-from .._experts.listed_set import ListedSet
-from .._experts.stacked_set import StackedSet
 from .._guards.generation import serve_until_all_finish
 from .._guards.lengths import LengthCheck
 from .._guards.replica_checks import ReplicaChecks

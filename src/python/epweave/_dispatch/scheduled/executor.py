@@ -32,7 +32,7 @@ from ..exchange import (
     TokenChunk,
 )
 from ..replies import Guesses, announce, as_replies, combine_route, traffic_of, widest
-from ..watch import WAIT, Unwatched
+from ..timeline import WAIT, Untimed
 from .image import compile_graph
 from .pipeline import Item, PipelinedExchange, Program, Tensors, Transfers
 
@@ -66,7 +66,7 @@ class ScheduledExecutor:
             dist.all_reduce(torch.zeros(1, device=exchange.device), group=exchange.channel.group)
         self._connected = True
 
-        program = exchange.watch.call.runtime_config.forward
+        program = exchange.timeline.call.runtime_config.forward
         # By local expert: each chunk's place in `incoming`, and for this rank's own in `outgoing`.
         expected: list[list[tuple[int, int]]] = [[] for _ in range(max(len(program.computes), 1))]
         own = (at for at, chunk in enumerate(chunks.outgoing) if chunk.peer == me)
@@ -164,7 +164,7 @@ def _send_the_rest(
 ) -> tuple[list[Reply], Tensor | None]:
     """Only a reply's first tensor is scheduled. Any others follow in one all-to-all."""
     me = exchange.channel.rank
-    exchange = replace(exchange, watch=Unwatched())
+    exchange = replace(exchange, timeline=Untimed())
     rest = [(peer, r._replace(tensors=r.tensors[1:])) for peer, r in answers if peer != me]
     sends = [(peer, reply.spec(exchange.backward)) for peer, reply in rest]
     owners = [chunk.peer for chunk in chunks.outgoing if chunk.peer != me]
@@ -190,7 +190,7 @@ class _Trip:
     ) -> None:
         self.pipeline: PipelinedExchange | None = pipeline
         self.exchange = exchange
-        self._schedule: Schedule = exchange.watch.call.runtime_config
+        self._schedule: Schedule = exchange.timeline.call.runtime_config
         self._rows = rows
         self._transfers = pipeline.transfers
         self._guessed = guessed
@@ -213,7 +213,7 @@ class _Trip:
         return anchor
 
     def step_back(self, grads: Tensors, *, first: bool) -> list[Tensor | None]:
-        watch = self.exchange.watch
+        timeline = self.exchange.timeline
         try:
             if first:
                 self.pipeline = self._turn_back(grads)
@@ -226,19 +226,19 @@ class _Trip:
             arrived = [item.tensor for item in self.pipeline.advance(grads)]
         except BaseException:
             self.pipeline = None
-            watch.call.cancel()
+            timeline.call.cancel()
             raise
         if self.pipeline.landed:
             self.pipeline = None
-            watch.call.complete()
+            timeline.call.complete()
         return arrived
 
     def _turn_back(self, grads: Tensors) -> PipelinedExchange:
         exchange, forward = self.exchange, self._transfers
         for callback in exchange.before_backward:
             callback()
-        exchange.watch.begin_backward(exchange.device, exchange.serial)
-        exchange.watch.enter(WAIT)
+        exchange.timeline.begin_backward(exchange.device, exchange.serial)
+        exchange.timeline.enter(WAIT)
 
         # A gradient that is None here must stay None there, so the header says which exist.
         leaving = [i.bare(g is not None) for i, g in zip(forward.coming, grads, strict=True)]

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..exchange import Exchange, Spec
-from ..watch import COMBINE, COMPUTE, DISPATCH, WAIT
+from ..timeline import COMBINE, COMPUTE, DISPATCH, WAIT
 from .image import COMBINE_FILL, DISPATCH_FILL, NONE, RuntimeConfig, Task
 from .p2p import Batch
 
@@ -99,7 +99,7 @@ class PipelinedExchange:
         self._header = exchange.header(name)
         self._rows = rows
         self._guessed = guessed
-        self._counters: dict[int, int] = exchange.watch.call.counters
+        self._counters: dict[int, int] = exchange.timeline.call.counters
         self._counters.clear()
         self._rounds = deque(program.rounds)
         # By counter: the batches that will advance it on arrival, and for how many tasks.
@@ -124,17 +124,17 @@ class PipelinedExchange:
         return self.transfers.coming if arrived is None else arrived
 
     def _run(self) -> Generator[list[Item], None, None]:
-        watch = self._exchange.watch
+        timeline = self._exchange.timeline
         for task in self._program.computes:
             self._post_ready_rounds()
-            watch.enter(WAIT, task.expert)
+            timeline.enter(WAIT, task.expert)
             self._await(task.wait_event)
-            watch.enter(COMPUTE, task.expert, self._rows[task.local_expert])
+            timeline.enter(COMPUTE, task.expert, self._rows[task.local_expert])
             self.awaited = self._returning[task.local_expert]
             yield self._arriving[task.local_expert]
             self._signal(task.signal_event)
         self._post_ready_rounds()
-        watch.enter(WAIT)
+        timeline.enter(WAIT)
         self._await(self._program.terminator.wait_event)
         for batch in self._batches:
             batch.await_all()
@@ -170,7 +170,7 @@ class PipelinedExchange:
             stage, sends, receives = COMBINE, self._returning, self._coming
             expert = compute.expert if compute else None
             event, opposite = program.terminator.wait_event, DISPATCH_FILL
-        if self._exchange.watch.call.observer is not None:
+        if self._exchange.timeline.call.observer is not None:
             self._enter(stage, expert, sends[slot])
 
         batch = Batch(self._exchange, self._header)
@@ -182,7 +182,7 @@ class PipelinedExchange:
 
     def _enter(self, stage: str, expert: int | None, sends: Sequence[Item]) -> None:
         moved = [(item.rows, item.spec.nbytes) for item in sends if item.spec is not None]
-        self._exchange.watch.enter(
+        self._exchange.timeline.enter(
             stage, expert, sum(rows for rows, _ in moved), sum(size for _, size in moved)
         )
 

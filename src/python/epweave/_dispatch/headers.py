@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._dispatch.exchange import ChunkSpec, Spec, TokenChunk
 from .._errors import refusal
+from .exchange import ChunkSpec, Spec, TokenChunk
 
 
 class CallSettings(NamedTuple):
@@ -63,20 +63,20 @@ class Call(NamedTuple):
         return any(spec.requires_grad for spec in self.columns) or any(in_chunks)
 
 
-class Offer(NamedTuple):
+class CallHeader(NamedTuple):
     call: Call | None  # None from a rank that only joins in.
     recording: bool
     training: bool
     stamp: int
 
 
-def check_agreement(label: str, offers: Sequence[Offer], backward: bool) -> None:
-    calls = [offer.call for offer in offers if offer.call is not None]
+def check_agreement(label: str, stated: Sequence[CallHeader], backward: bool) -> None:
+    calls = [each.call for each in stated if each.call is not None]
     if any(call.settings != calls[0].settings for call in calls[1:]):
         cause = "call the experts with different kinds of argument, dtypes or autocast"
-    elif backward and not all(offer.recording for offer in offers):
+    elif backward and not all(each.recording for each in stated):
         cause = "disagree on whether gradients are enabled"
-    elif any(offer.training != offers[0].training for offer in offers):
+    elif any(each.training != stated[0].training for each in stated):
         cause = "disagree on train() and eval()"
     else:
         return

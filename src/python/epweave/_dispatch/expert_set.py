@@ -15,7 +15,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from .._compat.torch import is_in_backward, is_in_dual_level
-from .._dispatch.exchange import (
+from .._errors import refusal
+from .._launch import LaunchBoundary, LaunchGraph
+from .._probes.checks import SetChecks
+from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
+from .._ranks.frames import NO_PAYLOADS
+from .._ranks.placement import Placement
+from .._sharding.weights import Weights
+from .exchange import (
     BackwardChecks,
     Chunks,
     CombineResult,
@@ -25,17 +32,18 @@ from .._dispatch.exchange import (
     ReplySpec,
     TokenChunk,
 )
-from .._dispatch.watch import COMBINE, DISPATCH, STAGES, WAIT, Watch
-from .._errors import refusal
-from .._launch import LaunchBoundary, LaunchGraph
-from .._probes.checks import SetChecks
-from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
-from .._ranks.frames import NO_PAYLOADS
-from .._ranks.placement import Placement
-from .._sharding.weights import Weights
 from .gradient_scale import with_scaled_gradients
-from .offers import Call, CallSettings, Offer, Way, check_agreement, describe_chunks, read_chunks
+from .headers import (
+    Call,
+    CallHeader,
+    CallSettings,
+    Way,
+    check_agreement,
+    describe_chunks,
+    read_chunks,
+)
 from .tensor_parallel import TensorParallel
+from .timeline import COMBINE, DISPATCH, STAGES, WAIT, Timeline
 
 
 class Agreement(NamedTuple):
@@ -74,7 +82,7 @@ class ExpertSet(abc.ABC):
         self.tensor = None if tensor is None else TensorParallel(tensor, self.label)
         self.block = channel.register(self)
         self.blocks: list[nn.Module] = []  # Those that call this set.
-        self.beside: list[Weights] = []  # Other sets' weights, which an errand may use too.
+        self.beside: list[Weights] = []  # Other sets' weights, which an RPC may use too.
         self.findings: dict[Hashable, Any] = {}  # What probes found, shared by a model's sets.
         # Each open `begin` on this set. They hear of every exchange, whichever method makes it.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -106,7 +114,7 @@ class ExpertSet(abc.ABC):
 
     @abc.abstractmethod
     def serve(
-        self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
+        self, settings: CallSettings, chunks: Sequence[TokenChunk], timeline: Timeline
     ) -> list[Reply]:
         """Runs this rank's experts."""
 
@@ -136,7 +144,9 @@ class ExpertSet(abc.ABC):
         """
         self.checks.before_exchange()
         with self.boundary.launch("forward", self._device(settings, outgoing)) as call:
-            combined = self.exchange_chunks(Watch(self.boundary, call), settings, outgoing, after)
+            combined = self.exchange_chunks(
+                Timeline(self.boundary, call), settings, outgoing, after
+            )
             if call.observer is not None and call.observer.wants_tensors:
                 for chunk, reply in zip(outgoing, combined.replies, strict=True):
                     call.observer.see(DISPATCH, "input", chunk.tensors[0], chunk.expert)
@@ -146,7 +156,7 @@ class ExpertSet(abc.ABC):
 
     def exchange_chunks(
         self,
-        watch: Watch,
+        timeline: Timeline,
         settings: CallSettings | None,
         outgoing: Sequence[TokenChunk],
         after: Tensor | None = None,
@@ -155,7 +165,7 @@ class ExpertSet(abc.ABC):
     ) -> CombineResult:
         """`is_split` says that tensor-parallel ranks have divided the tokens already."""
         if self.tensor is not None and not is_split:
-            run = functools.partial(self.exchange_chunks, watch, settings, is_split=True)
+            run = functools.partial(self.exchange_chunks, timeline, settings, is_split=True)
             return self.tensor.deal_chunks(outgoing, self.channel.size, after, run)
         call, counts = None, None
         if settings is not None:
@@ -163,7 +173,7 @@ class ExpertSet(abc.ABC):
             travels = any(chunk.peer != self.channel.rank for chunk in outgoing)
             call = Call(settings, Way.CHUNKS, kinds=kinds, travels=travels)
         tensors = [tensor for chunk in outgoing for tensor in chunk.tensors]
-        agreement = self.agree(watch, self._device(settings, outgoing), call, tensors, counts)
+        agreement = self.agree(timeline, self._device(settings, outgoing), call, tensors, counts)
         if not agreement.calls:
             exchange = agreement.exchange
             anchor = exchange.idle_anchor() if exchange.backward and after is None else after
@@ -176,7 +186,7 @@ class ExpertSet(abc.ABC):
 
     def agree(
         self,
-        watch: Watch,
+        timeline: Timeline,
         device: torch.device,
         call: Call | None,
         tensors: Sequence[Tensor],
@@ -185,7 +195,7 @@ class ExpertSet(abc.ABC):
         wanted_room: int = 0,
     ) -> Agreement:
         """The header collective. Only a rank that sent a payload can get a mixed agreement."""
-        watch.enter(WAIT)
+        timeline.enter(WAIT)
         if is_in_dual_level():
             self._refuse_tangents(tensors)
         recording = torch.is_grad_enabled()
@@ -195,12 +205,12 @@ class ExpertSet(abc.ABC):
             (call is not None and call.needs_grad)
             or any(p.requires_grad for block in self.blocks for p in block.parameters())
         )
-        offer = Offer(call, recording, self.weights.module.training, self.stamp)
+        details = CallHeader(call, recording, self.weights.module.training, self.stamp)
         wanted_room = NO_PAYLOADS if backward else wanted_room
-        header = Header(FORWARD, self.block, 0, backward, None, offer, payload, wanted_room)
+        header = Header(FORWARD, self.block, 0, backward, None, details, payload, wanted_room)
         while True:
             agreement = self._agreement(
-                self.channel.sync_header(header, None, counts), watch, device
+                self.channel.sync_header(header, None, counts), timeline, device
             )
             if payload or not agreement.is_mixed:
                 return agreement
@@ -208,27 +218,31 @@ class ExpertSet(abc.ABC):
     def assist(self, headers: GroupHeaders) -> None:
         device = self._device(None, ())
         with torch.no_grad(), self.boundary.launch("forward", device) as call:
-            agreement = self._agreement(headers, Watch(self.boundary, call), device)
+            agreement = self._agreement(headers, Timeline(self.boundary, call), device)
             if agreement.calls and not agreement.is_mixed:
                 caller: Any = next(filter(None, headers.headers))
-                with _in_mode(self.weights.module, caller.offer.training):
+                with _in_mode(self.weights.module, caller.details.training):
                     self.take_part(agreement, (), None)
 
-    def _agreement(self, headers: GroupHeaders, watch: Watch, device: torch.device) -> Agreement:
+    def _agreement(
+        self, headers: GroupHeaders, timeline: Timeline, device: torch.device
+    ) -> Agreement:
         present: list[Any] = [header for header in headers.headers if header is not None]
-        # Equal offers arrive as one object, which saves comparing one for every rank.
-        offers: list[Offer] = list({id(h.offer): h.offer for h in present}.values())
-        calls = [offer.call for offer in offers if offer.call is not None]
+        # Equal headers arrive as one object, which saves comparing one for every rank.
+        stated: list[CallHeader] = list({id(h.details): h.details for h in present}.values())
+        calls = [each.call for each in stated if each.call is not None]
         backward = any(header.backward for header in present)
         if calls:
-            check_agreement(self.label, offers, backward)
+            check_agreement(self.label, stated, backward)
             if device.type != calls[0].settings.device:  # This rank has no weights to go by.
                 device = torch.device(calls[0].settings.device)
             self.channel.check_device(self.label, device)
             self.channel.exchanges += 1
-            if any(offer.stamp for offer in offers):
+            if any(each.stamp for each in stated):
                 everyone: Sequence[Any] = headers.headers
-                self.checks.compare_settings([header and header.offer.stamp for header in everyone])
+                self.checks.compare_settings(
+                    [header and header.details.stamp for header in everyone]
+                )
         exchange = Exchange(
             self.channel,
             self.label,
@@ -238,7 +252,7 @@ class ExpertSet(abc.ABC):
             backward,
             self.before_backward,
             self._backward_checks,
-            watch,
+            timeline,
         )
         return Agreement(exchange, calls, headers)
 
@@ -251,16 +265,16 @@ class ExpertSet(abc.ABC):
             spec
             for peer, (header, line) in enumerate(zip(everyone, headers.counts, strict=True))
             if line
-            for spec in read_chunks(peer, header.offer.call.kinds, line)
+            for spec in read_chunks(peer, header.details.call.kinds, line)
         ]
         self.count([self.counts_of(spec.expert, spec.rows) for spec in incoming])
-        if (observer := exchange.watch.call.observer) is not None:
+        if (observer := exchange.timeline.call.observer) is not None:
             observer.note(exchange.serial, self._loads_of(outgoing))
         chunks = Chunks(
             outgoing,
             incoming,
             travels=any(call.travels for call in agreement.calls),
-            serve=functools.partial(self._serve_on, agreement.settings, exchange.watch),
+            serve=functools.partial(self._serve_on, agreement.settings, exchange.timeline),
             replies=self.predict(agreement, outgoing),
         )
         return self.executor.run(exchange, chunks, after)
@@ -301,10 +315,10 @@ class ExpertSet(abc.ABC):
         return LaunchGraph(self.name.removesuffix(inner).rstrip("."), STAGES, owners, ranks)
 
     def _serve_on(
-        self, settings: CallSettings, watch: Watch, chunks: Sequence[TokenChunk]
+        self, settings: CallSettings, timeline: Timeline, chunks: Sequence[TokenChunk]
     ) -> list[Reply]:
         with settings.applied():
-            return self.serve(settings, chunks, watch) if chunks else []
+            return self.serve(settings, chunks, timeline) if chunks else []
 
     def _device(
         self, settings: CallSettings | None, outgoing: Sequence[TokenChunk]

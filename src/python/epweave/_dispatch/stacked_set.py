@@ -11,11 +11,6 @@ from torch import Tensor
 
 from .._compat.torch import without_dispatch_modes
 from .._compat.transformers import copies_weights_for_each_row, grouping_rows
-from .._dispatch.all_to_all import DispatchMetadata, Splits, combine, dispatch
-from .._dispatch.anchors import anchored
-from .._dispatch.exchange import CombineResult, Reply, ReplySpec, Spec, TokenChunk
-from .._dispatch.packing import row_spec
-from .._dispatch.watch import COMBINE, COMPUTE, DISPATCH, WAIT, Watch
 from .._errors import ExpertParallelError, refusal
 from .._launch import Observer
 from .._probes.probe_modules import structure_key
@@ -32,8 +27,13 @@ from .._routing.signature import (
 )
 from .._sharding.stacked_weights import StackedWeights
 from . import decoding
+from .all_to_all import DispatchMetadata, Splits, combine, dispatch
+from .anchors import anchored
+from .exchange import CombineResult, Reply, ReplySpec, Spec, TokenChunk
 from .expert_set import Agreement, ExpertSet
-from .offers import Call, CallSettings, Way
+from .headers import Call, CallSettings, Way
+from .packing import row_spec
+from .timeline import COMBINE, COMPUTE, DISPATCH, WAIT, Timeline
 
 _SIGNATURES_KEPT = 16
 
@@ -46,7 +46,7 @@ class StackedSet(ExpertSet):
         self.kind = kind
         self._was_grouped = not copies_weights_for_each_row(self.weights.module)
         self._probed: list[tuple[object, Probed]] = []
-        self._strays: set[tuple[CallSignature, int]] = set()
+        self._indices_tried: set[tuple[CallSignature, int]] = set()
         self._served: set[CallSettings] = set()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -66,8 +66,8 @@ class StackedSet(ExpertSet):
     ) -> tuple[Tensor, Tensor | None]:
         x = call[signature.x]
         with self.boundary.launch("forward", x) as launched:
-            watch = Watch(self.boundary, launched)
-            result, anchor = self._exchange_call(watch, signature, call, after, is_split)
+            timeline = Timeline(self.boundary, launched)
+            result, anchor = self._exchange_call(timeline, signature, call, after, is_split)
             if anchor is not None:
                 # With no rows the result would not lead back to `x`, and to earlier exchanges.
                 result = anchored(result, [anchor, x])[0]
@@ -80,20 +80,20 @@ class StackedSet(ExpertSet):
 
     def _exchange_call(
         self,
-        watch: Watch,
+        timeline: Timeline,
         signature: CallSignature,
         call: Arguments,
         after: Tensor | None,
         is_split: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        watch.enter(DISPATCH)
+        timeline.enter(DISPATCH)
         device = call[signature.x].device
         settings = CallSettings.now(device, signature)
         in_chunks = self.executor.per_expert or not is_split
         room = 0 if in_chunks else decoding.room_for(signature, call, self.channel.size)
         if 0 < room <= self.channel.link.payload_room:
             assert isinstance(signature, Routed)
-            if (result := self._send_with_header(watch, settings, signature, call)) is not None:
+            if (result := self._send_with_header(timeline, settings, signature, call)) is not None:
                 return result, None
 
         with self.channel.sharing_errors(self.label):
@@ -101,20 +101,20 @@ class StackedSet(ExpertSet):
                 permutation = signature.permute(call, self.placement, in_chunks)
             except UnsupportedCallError as error:
                 raise self._refusal(error) from None
-            self._check_strays(signature, device, permutation.strays)
+            self._check_out_of_range(signature, device, permutation.out_of_range)
         columns, counts = permutation.columns, permutation.counts
         if in_chunks:
             chunks = self._chunks_of(permutation)
             replies, anchor, _ = self.exchange_chunks(
-                watch, settings, chunks, after, is_split=is_split
+                timeline, settings, chunks, after, is_split=is_split
             )
             nothing = self._no_results(signature, 0, device)
             rows = torch.cat([nothing, *(reply.tensors[0] for reply in replies)])
         else:
             offered = Call(settings, Way.BUFFER, tuple(map(row_spec, columns)))
-            agreement = self.agree(watch, device, offered, columns, counts, wanted_room=room)
+            agreement = self.agree(timeline, device, offered, columns, counts, wanted_room=room)
             rows, anchor = self._exchange_buffer(agreement, columns, counts, after)
-        watch.enter(COMBINE)
+        timeline.enter(COMBINE)
         return permutation.unpermute(rows), anchor
 
     def take_part(
@@ -135,7 +135,7 @@ class StackedSet(ExpertSet):
         self, agreement: Agreement, columns: Sequence[Tensor], counts: Counts, after: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         exchange = agreement.exchange
-        if (observer := exchange.watch.call.observer) is not None:
+        if (observer := exchange.timeline.call.observer) is not None:
             experts = (expert for held in self.placement.held for expert in held)
             loads = sorted(zip(experts, (n for line in counts for n in line[1:]), strict=True))
             observer.note(exchange.serial, [load for _, load in loads])
@@ -151,13 +151,13 @@ class StackedSet(ExpertSet):
         return combine(self._serve_buffer(agreement, arrived, coming), metadata)
 
     def _send_with_header(
-        self, watch: Watch, settings: CallSettings, signature: Routed, call: Arguments
+        self, timeline: Timeline, settings: CallSettings, signature: Routed, call: Arguments
     ) -> Tensor | None:
         """Returns None if another rank has too many tokens for that."""
         columns = signature.unpermuted(call)
         offered = Call(settings, Way.WITH_HEADER, tuple(map(row_spec, columns)))
         payload, device = decoding.payload_of(columns), columns[0].device
-        agreement = self.agree(watch, device, offered, columns, None, payload, len(payload))
+        agreement = self.agree(timeline, device, offered, columns, None, payload, len(payload))
         if agreement.is_mixed:
             return None
         rows = self._serve_payloads(agreement).unflatten(0, (self.channel.size, -1))
@@ -171,8 +171,8 @@ class StackedSet(ExpertSet):
         specs, me = agreement.calls[0].columns, self.channel.rank
         arrived = decoding.read(signature, payloads, specs, self.placement, me, exchange.device)
         # Every rank has every index, so all come to the same verdict.
-        self._check_strays(signature, exchange.device, arrived.strays)
-        if (observer := exchange.watch.call.observer) is not None:
+        self._check_out_of_range(signature, exchange.device, arrived.out_of_range)
+        if (observer := exchange.timeline.call.observer) is not None:
             observer.note(exchange.serial, signature.tokens_per_expert(arrived.indices[me]))
         results = self._serve_buffer(agreement, arrived.columns, arrived.counts, arrived.choices)
         sent = [arrived.counts[me][0]] * self.channel.size
@@ -192,13 +192,20 @@ class StackedSet(ExpertSet):
         exchange, settings = agreement.exchange, agreement.settings
         self.count([line[1:] for line in counts])
         serve = functools.partial(
-            self._run, settings, columns, counts, range(len(counts)), exchange.watch, None, choices
+            self._run,
+            settings,
+            columns,
+            counts,
+            range(len(counts)),
+            exchange.timeline,
+            None,
+            choices,
         )
         if not self._is_new(settings):
             return serve()
         with self.channel.sharing_errors(self.label):
             rows = serve()
-        exchange.watch.enter(WAIT)
+        exchange.timeline.enter(WAIT)
         self.channel.sync_header(exchange.header("reply"))
         return rows
 
@@ -226,14 +233,16 @@ class StackedSet(ExpertSet):
         ]
 
     def serve(
-        self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
+        self, settings: CallSettings, chunks: Sequence[TokenChunk], timeline: Timeline
     ) -> list[Reply]:
         parts = zip(*(chunk.tensors for chunk in chunks), strict=True)
         columns = [torch.cat(each) if len(each) > 1 else each[0] for each in parts]
         counts = [[len(c.tensors[0]), *self.counts_of(c.expert, c.rows)] for c in chunks]
         experts = {chunk.expert for chunk in chunks}
         only = experts.pop() if len(experts) == 1 else None
-        rows = self._run(settings, columns, counts, [chunk.peer for chunk in chunks], watch, only)
+        rows = self._run(
+            settings, columns, counts, [chunk.peer for chunk in chunks], timeline, only
+        )
         return [Reply((part,)) for part in rows.split([line[0] for line in counts])]
 
     def predict(
@@ -252,7 +261,7 @@ class StackedSet(ExpertSet):
         columns: Sequence[Tensor],
         counts: Counts,
         senders: Sequence[int],
-        watch: Watch,
+        timeline: Timeline,
         expert: int | None,
         choices: LocalChoices | None = None,
     ) -> Tensor:
@@ -260,14 +269,14 @@ class StackedSet(ExpertSet):
         signature: Any = settings.signature
         placement, rank = self.placement, self.channel.rank
         tokens = sum(sum(line[1:]) for line in counts)
-        watch.enter(COMPUTE, expert, tokens)
+        timeline.enter(COMPUTE, expert, tokens)
         if not tokens:
             return self._no_results(signature, len(columns[0]), columns[0].device)
         if self._probed and tokens > (probed := self._probed[0][1]).load:
             with settings.applied():
                 probed.check_load(self.checks, counts, columns[0].device)
         run = self._call_module
-        if (observer := watch.call.observer) is not None and observer.wants_tensors:
+        if (observer := timeline.call.observer) is not None and observer.wants_tensors:
             with without_dispatch_modes():
                 origins = signature.origins(columns, counts, placement, rank)
             origins = [(e, self.channel.ranks[senders[line]], rows) for e, line, rows in origins]
@@ -346,13 +355,13 @@ class StackedSet(ExpertSet):
         self._probed = [(conditions, probed), *self._probed[:_SIGNATURES_KEPT]]
         return probed
 
-    def _check_strays(
-        self, signature: CallSignature, device: torch.device, strays: Iterable[int]
+    def _check_out_of_range(
+        self, signature: CallSignature, device: torch.device, numbers: Iterable[int]
     ) -> None:
-        for number in strays:
-            if isinstance(signature, Routed) and (signature, number) not in self._strays:
+        for number in numbers:
+            if isinstance(signature, Routed) and (signature, number) not in self._indices_tried:
                 probe_stray(self.checks, signature, device, number)
-                self._strays.add((signature, number))
+                self._indices_tried.add((signature, number))
 
     def _refusal(self, error: UnsupportedCallError) -> ExpertParallelError:
         return refusal(

@@ -9,7 +9,7 @@ from .._launch import LaunchBoundary, LaunchCall
 WAIT, DISPATCH, COMPUTE, COMBINE = STAGES = ("wait", "dispatch", "compute", "combine")
 
 
-class Watch:
+class Timeline:
     def __init__(self, boundary: LaunchBoundary, call: LaunchCall) -> None:
         self.boundary = boundary
         self.call = call
@@ -25,7 +25,7 @@ class Watch:
             self.call.observer.note(serial)
 
 
-class Unwatched(Watch):
+class Untimed(Timeline):
     """For a transfer that is part of a launch whose backward another one opens and completes."""
 
     def __init__(self) -> None:

@@ -16,14 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._dispatch.anchors import anchored
-from .._dispatch.backward import first_order, new_anchor
-from .._dispatch.exchange import CombineResult, Reply, Spec, TokenChunk
-from .._dispatch.packing import lay_out, padded_bytes
 from .._errors import refusal
 from .._ranks.channel import Channel, Header
 from .._routing.routed import Routed
 from .._routing.signature import Arguments, Role
+from .anchors import anchored
+from .backward import first_order, new_anchor
+from .exchange import CombineResult, Reply, Spec, TokenChunk
+from .packing import lay_out, padded_bytes
 
 Item = Sequence[Tensor]  # Tensors that stay together, and for which one reply comes back.
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch.exchange import Spec
-from .._dispatch.packing import bytes_of, pack_rows, unpack_rows
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._routing.routed import LocalChoices, Routed
 from .._routing.rows import RowMap
 from .._routing.signature import Arguments, CallSignature
+from .exchange import Spec
+from .packing import bytes_of, pack_rows, unpack_rows
 
 _MOST_BYTES = 1 << 17  # That a rank sends to all ranks together.
 _MOST_CHOICES = 512  # That a rank must look at.
@@ -30,7 +30,7 @@ class Arrived(NamedTuple):
     counts: list[list[int]]
     choices: LocalChoices
     indices: list[list[int]]  # By sender.
-    strays: tuple[int, ...]
+    out_of_range: tuple[int, ...]
 
 
 def room_for(signature: CallSignature, call: Arguments, ranks: int) -> int:
@@ -86,7 +86,7 @@ def read(
         counts,
         LocalChoices(chosen, RowMap(*row_map), own, index_of),
         indices,
-        signature.strays(min(everyone), max(everyone)),
+        signature.out_of_range(min(everyone), max(everyone)),
     )
 
 

@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from .._compat.torch import submodules, version_of
-from .._dispatch.exchange import Reply, TokenChunk
-from .._dispatch.watch import COMPUTE, Watch
 from .._errors import ExpertParallelError, refusal
 from .._probes.listed import is_watched
 from .._sharding.listed_weights import ListedWeights
+from .exchange import Reply, TokenChunk
 from .expert_set import ExpertSet
-from .offers import CallSettings
+from .headers import CallSettings
 from .structures import put_together, taken_apart
+from .timeline import COMPUTE, Timeline
 
 ExpertCall = tuple[int, Sequence[Any], dict[str, Any]]  # An expert's number, args and kwargs.
 
 
-class Errand(abc.ABC):
+class Rpc(abc.ABC):
     """As a call's first argument, runs on the expert's rank in place of the expert."""
 
     @abc.abstractmethod
@@ -81,7 +81,7 @@ class ListedSet(ExpertSet):
         return Reply(tensors or (torch.empty(0, device=self._device(None, ())),), structure)
 
     def serve(
-        self, settings: CallSettings, chunks: Sequence[TokenChunk], watch: Watch
+        self, settings: CallSettings, chunks: Sequence[TokenChunk], timeline: Timeline
     ) -> list[Reply]:
         groups: dict[int, list[int]] = {}
         for at, chunk in enumerate(chunks):
@@ -90,10 +90,10 @@ class ListedSet(ExpertSet):
         outputs: dict[int, Reply] = {}
         for number, places in groups.items():
             served = [self._as_input(chunks[at]) for at in places]
-            watch.enter(COMPUTE, number, sum(chunk.rows for chunk in served))
+            timeline.enter(COMPUTE, number, sum(chunk.rows for chunk in served))
             replies = self._serve_one(settings, number, served)
-            if watch.call.observer is not None:
-                self._show(watch, served, replies)
+            if timeline.call.observer is not None:
+                self._show(timeline, served, replies)
             outputs.update(zip(places, replies, strict=True))
         return [outputs[at] for at in range(len(chunks))]
 
@@ -117,8 +117,10 @@ class ListedSet(ExpertSet):
         tensors = tuple(x.view_as(x) if x.requires_grad else x for x in chunk.tensors)
         return chunk._replace(tensors=tensors)
 
-    def _show(self, watch: Watch, served: Sequence[TokenChunk], replies: Sequence[Reply]) -> None:
-        observer, expert = watch.call.observer, served[0].expert
+    def _show(
+        self, timeline: Timeline, served: Sequence[TokenChunk], replies: Sequence[Reply]
+    ) -> None:
+        observer, expert = timeline.call.observer, served[0].expert
         assert observer is not None
         rows = sum(chunk.rows for chunk in served)
         for chunk, reply in zip(served, replies, strict=True):
@@ -126,7 +128,7 @@ class ListedSet(ExpertSet):
             observer.see(COMPUTE, "input", x, expert, self.channel.ranks[chunk.peer])
             observer.see(COMPUTE, "output", y, expert, self.channel.ranks[chunk.peer])
             if y.grad_fn is not None:  # Where autograd comes to this expert.
-                y.grad_fn.register_prehook(lambda _: watch.enter(COMPUTE, expert, rows))
+                y.grad_fn.register_prehook(lambda _: timeline.enter(COMPUTE, expert, rows))
 
     def _may_join(self, settings: CallSettings, number: int, inputs: Sequence[Tensor]) -> bool:
         if len(inputs) < 2 or inputs[0].dim() != 2:
@@ -144,7 +146,7 @@ class ListedSet(ExpertSet):
         given: Any = put_together(tensors, structure) if structure else (tensors, {})
         args, kwargs = given
         before = structure and taken_apart(given)[1]
-        if args and isinstance(args[0], Errand):
+        if args and isinstance(args[0], Rpc):
             expert: Any = args[0]
             result = self.run_local(functools.partial(expert, self, number), args[1:], kwargs)
         else:

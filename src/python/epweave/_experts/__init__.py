@@ -1,1 +1,0 @@
-"""Sharded sets of experts at run time: listed, stacked, and under tensor parallelism."""
