@@ -2,7 +2,7 @@ project(
   'epweave',
   'c',
   'cpp',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>=1.1',
   default_options: [
     'cpp_std=c++20',
@@ -21,60 +21,50 @@ fs = import('fs')
 python = import('python').find_installation(pure: true)
 cpp = meson.get_compiler('cpp')
 
-# Each library: a header that shows it is there, and its package for apt, dnf and conda-forge.
-libraries = {
-  're2': ['re2/re2.h', 'libre2-dev', 're2-devel', 're2'],
-  'CLI11': ['CLI/CLI.hpp', 'libcli11-dev', 'cli11-devel', 'cli11'],
-  'nlohmann-json': ['nlohmann/json.hpp', 'nlohmann-json3-dev', 'json-devel', 'nlohmann_json'],
-  'toml++': ['toml++/toml.h', 'libtomlplusplus-dev', 'tomlplusplus-devel', 'tomlplusplus'],
+# The system's copy of a library serves if it is new enough. grammars/ fetches the others.
+header_libraries = {
+  'CLI11': ['CLI/Version.hpp', 'CLI11_VERSION_MAJOR * 100 + CLI11_VERSION_MINOR >= 201'],
+  'nlohmann-json': [
+    'nlohmann/json_fwd.hpp',
+    'NLOHMANN_JSON_VERSION_MAJOR * 100 + NLOHMANN_JSON_VERSION_MINOR >= 311',
+  ],
+  'toml++': ['toml++/toml.h', 'TOML_LIB_MAJOR * 100 + TOML_LIB_MINOR >= 303'],
 }
-if get_option('tests')
-  libraries += {'doctest': ['doctest/doctest.h', 'doctest-dev', 'doctest-devel', 'doctest']}
-endif
+use_system = get_option('system_libraries')
+to_fetch = ['tree-sitter']
+foreach name, check : header_libraries
+  trial = '#include <@0@>\n#if !(@1@)\n#error\n#endif'.format(check[0], check[1])
+  if not (use_system and cpp.compiles(trial, name: name))
+    to_fetch += name
+  endif
+endforeach
+
+threads_dep = dependency('threads')
+toml_dep = declare_dependency(compile_args: ['-DTOML_HEADER_ONLY=1'])
 
 # Static where the system has it so, which leaves the program needing only libc and libm.
-static_re2 = cpp.find_library('re2', static: true, required: false).found()
+static_re2 = use_system and cpp.find_library('re2', static: true, required: false).found()
 re2_dep = dependency(
-  're2',
+  use_system and meson.can_run_host_binaries() ? 're2' : '',
   static: static_re2,
   include_type: 'system',
   method: 'pkg-config',
   required: false,
 )
-missing = []
-apt = []
-dnf = []
-conda = []
-if not re2_dep.found() and not find_program('pkg-config', 'pkgconf', required: false).found()
-  missing += 'pkg-config'
-  apt += 'pkg-config'
-  dnf += 'pkgconf-pkg-config'
-  conda += 'pkg-config'
+# It is run, since a shared one in a private prefix would link, and then not be found.
+trial = '#include <re2/re2.h>\nint main() { return RE2::PartialMatch("a", "a") ? 0 : 1; }'
+if not re2_dep.found() or cpp.run(trial, dependencies: [re2_dep, threads_dep], name: 'RE2').returncode() != 0
+  to_fetch += 'RE2'
+  static_re2 = true
 endif
-foreach name, library : libraries
-  if not cpp.has_header(library[0], dependencies: re2_dep) or (name == 're2' and not re2_dep.found())
-    missing += name
-    apt += library[1]
-    dnf += library[2]
-    conda += library[3]
-  endif
-endforeach
-if missing.length() > 0
-  error(
-    '\n  '.join(
-      'epweave cannot be built without ' + ', '.join(missing) + '. Run one of these, then try again:',
-      'sudo apt-get install ' + ' '.join(apt),
-      'sudo dnf install ' + ' '.join(dnf),
-      'conda install -c conda-forge cxx-compiler ' + ' '.join(conda),
-    ),
-  )
-endif
-toml_dep = declare_dependency(compile_args: ['-DTOML_HEADER_ONLY=1'])
-threads_dep = dependency('threads')
 
 self_contained_link_args = []
-if static_re2 and get_option('b_sanitize') == 'none'
-  self_contained_link_args = cpp.get_supported_link_arguments('-static-libstdc++', '-static-libgcc')
+if static_re2 and host_machine.system() == 'linux' and get_option('b_sanitize') == 'none'
+  # Fedora and RHEL keep the static C++ library in a package of its own.
+  wanted = ['-static-libstdc++', '-static-libgcc']
+  if cpp.links('#include <string>\nint main() { return std::stoi("0"); }', args: wanted)
+    self_contained_link_args = wanted
+  endif
 endif
 
 subdir('grammars')

@@ -13,7 +13,7 @@ subdir('trace')
 subdir('schedule')
 subdir('session')
 
-library_deps = [tree_sitter_dep, re2_dep, toml_dep, threads_dep]
+library_deps = [tree_sitter_dep, re2_dep, toml_dep, fetched_headers_dep, threads_dep]
 core_dep = declare_dependency(
   include_directories: source_root,
   dependencies: library_deps,

@@ -4,6 +4,29 @@ configure_file(
   configuration: {'VERSION': meson.project_version()},
 )
 
+# What io/platform.cpp uses beyond POSIX, each with its header.
+features = configuration_data()
+foreach name, header : {
+  'O_TMPFILE': 'fcntl.h',
+  '_NSGetExecutablePath': 'mach-o/dyld.h',
+  'fcopyfile': 'copyfile.h',
+  'listxattr': 'sys/xattr.h',
+  'pipe2': 'unistd.h',
+  'renameat2': 'stdio.h',
+  'renamex_np': 'stdio.h',
+  'sched_getaffinity': 'sched.h',
+}
+  features.set10(
+    'HAVE_' + name.strip('_').to_upper(),
+    not get_option('posix_only') and cpp.has_header_symbol(header, name),
+  )
+endforeach
+features.set10(
+  'HAVE_ST_CTIMESPEC',
+  cpp.has_member('struct stat', 'st_ctimespec', prefix: '#include <sys/stat.h>'),
+)
+configure_file(output: 'platform_features.h', configuration: features)
+
 cli_sources = files(
   'build/build_file.cpp',
   'build/build_report.cpp',
@@ -29,6 +52,7 @@ cli_sources = files(
   'io/output_files.cpp',
   'io/path_patterns.cpp',
   'io/paths.cpp',
+  'io/platform.cpp',
   'io/replace_file.cpp',
   'io/thread_pool.cpp',
   'output/github_printer.cpp',

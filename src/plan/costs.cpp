@@ -15,8 +15,7 @@ constexpr double kLargestFigure = 1e18;
 double real(std::int64_t number) { return static_cast<double>(number); }
 
 double log_factorial(double number) {
-  int sign = 0;
-  return ::lgamma_r(number + 1, &sign);
+  return std::lgamma(number + 1);  // NOLINT(concurrency-mt-unsafe): nothing reads its sign
 }
 
 double log_choose(double n, double k) {

@@ -178,7 +178,7 @@ Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const 
   plan.dims = resolve_layout(request);
   check_against_model(model, plan.dims);
   for (const SizedBlock& sized : model.blocks) {
-    plan.experts = std::max(plan.experts, std::ssize(sized.expert_bytes));
+    plan.experts = std::max<std::int64_t>(plan.experts, std::ssize(sized.expert_bytes));
     plan.top_k = std::max(plan.top_k, sized.block.routing.top_k);
   }
 

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <cstdlib>
 
 #include "text/strings.h"
 
@@ -149,9 +150,11 @@ std::string format_bytes(std::int64_t bytes) {
 }
 
 std::optional<std::int64_t> parse_bytes(std::string_view text) {
-  double amount = 0;
-  const auto parsed = std::from_chars(text.begin(), text.end(), amount, std::chars_format::fixed);
-  std::string unit(parsed.ptr, text.end());
+  // Apple's from_chars reads only integers.
+  const std::string digits(text.substr(0, text.find_first_not_of("0123456789.")));
+  char* end = nullptr;
+  double amount = std::strtod(digits.c_str(), &end);
+  std::string unit(text.substr(end - digits.c_str()));
   std::erase(unit, ' ');
   for (char& letter : unit)
     letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
@@ -161,7 +164,7 @@ std::optional<std::int64_t> parse_bytes(std::string_view text) {
       return std::nullopt;
     amount *= std::pow(unit.size() == 3 ? 1024 : 1000, prefix + 1);
   }
-  if (parsed.ec != std::errc() || !(amount >= 1 && amount < 1e18)) return std::nullopt;
+  if (amount < 1 || amount >= 1e18) return std::nullopt;
   return std::llround(amount);
 }
 

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <charconv>
+#include <cmath>
+#include <cstdlib>
 #include <ranges>
 
 #include "syntax/nodes.h"
@@ -9,12 +11,16 @@
 namespace epweave::trace {
 namespace {
 
-template <typename Number>
-std::optional<Value> parse_number(std::string_view written) {
+std::optional<Value> parse_number(std::string_view written, bool is_float) {
   std::string digits(written);
   std::erase(digits, '_');
-  Number number{};
   const char* end = digits.data() + digits.size();
+  if (is_float) {  // Apple's from_chars reads only integers.
+    char* stop = nullptr;
+    const double real = std::strtod(digits.c_str(), &stop);
+    return stop == end && std::isfinite(real) ? std::optional<Value>(real) : std::nullopt;
+  }
+  std::int64_t number = 0;
   const auto parsed = std::from_chars(digits.data(), end, number);
   if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
   return number;
@@ -50,8 +56,7 @@ Value Interpreter::evaluate(const Node& node, Object& frame) {
   if (node.is("none")) return None();
   if (node.is({"true", "false"})) return node.is("true");
   if (node.is({"integer", "float"})) {
-    const auto number =
-        node.is("float") ? parse_number<double>(node.text) : parse_number<std::int64_t>(node.text);
+    const auto number = parse_number(node.text, node.is("float"));
     if (number) return *number;
   }
   if (node.is({"string", "concatenated_string"})) return evaluate_string(node, frame);

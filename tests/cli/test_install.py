@@ -116,14 +116,21 @@ def test_the_real_pre_commit(run, origin, tmp_path):
     assert installed - {"pip", "setuptools", "wheel"} == {"epweave"}
 
 
-def test_a_missing_library_is_named_with_its_package(run, origin, tmp_path):
+def test_a_missing_library_is_fetched_and_the_others_are_not(run, origin, tmp_path):
     knows_nothing = tmp_path / "pkg-config"
     knows_nothing.write_text('#!/bin/sh\n[ "$1" = --version ] || [ "$1" = --help ] && echo 1.8.1\n')
     knows_nothing.chmod(0o755)
     meson = [sys.executable, "-m", "mesonbuild.mesonmain"]
-    message = run(*meson, "setup", "build", origin, exit_code=1, PKG_CONFIG=str(knows_nothing))
-    assert "epweave cannot be built without re2." in message
-    assert "sudo apt-get install libre2-dev\n" in message
+    run(*meson, "setup", "build", origin, PKG_CONFIG=str(knows_nothing))
+    fetched = json.loads((tmp_path / "build/grammars/unpacked/packages.json").read_text())
+    assert {package["library"] for package in fetched} == {"tree-sitter", "RE2"}
+
+
+def test_an_archive_with_another_hash_is_refused(run, repository, tmp_path):
+    write_files(tmp_path, {"archives/pytomlpp-1.1.0.tar.gz": b"something else"})
+    fetch = [sys.executable, repository / "grammars/fetch.py", "out", "toml++"]
+    assert "no archive of pytomlpp 1.1.0" in run(*fetch, "--archives=archives", exit_code=1)
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_package_never_takes_a_program_from_path(run, repository, binary, tmp_path):

@@ -1,7 +1,5 @@
 #include "cli/build/published_folder.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <filesystem>
@@ -11,6 +9,7 @@
 #include "cli/io/disk.h"
 #include "cli/io/output_files.h"
 #include "cli/io/paths.h"
+#include "cli/io/platform.h"
 #include "contract/error.h"
 #include "contract/json.h"
 
@@ -61,7 +60,7 @@ Manifest read_manifest(const std::string& path) {
 // Leaves the old folder, if there was one, under the draft's name.
 void swap_in(const std::string& draft, const std::string& target) {
   if (::rename(draft.c_str(), target.c_str()) == 0) return;
-  if (::renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) return;
+  if (exchange_names(draft, target)) return;
   // Some file systems cannot exchange two names.
   const std::string aside = draft + ".old";
   if (::rename(target.c_str(), aside.c_str()) != 0) {

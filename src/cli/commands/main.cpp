@@ -1,5 +1,3 @@
-#include <malloc.h>
-
 #include <csignal>
 #include <stdexcept>
 
@@ -9,6 +7,10 @@
 #include "cli/output/message.h"
 #include "contract/error.h"
 #include "text/strings.h"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 int main(int argc, char** argv) {
 #ifdef __GLIBC__

@@ -5,11 +5,11 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <array>
 
 #include "cli/io/descriptor.h"
 #include "cli/io/disk.h"
 #include "cli/io/paths.h"
+#include "cli/io/platform.h"
 
 namespace epweave {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 // A hook is told where its repository is, which would be wrong for any other, such as a submodule.
 std::vector<char*> environment_for_git() {
   std::vector<char*> kept;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
+  for (char** entry = environment_entries(); *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     if (!is_one_of(text.substr(0, text.find('=')), {"GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR",
                                                     "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"})) {
@@ -29,10 +29,10 @@ std::vector<char*> environment_for_git() {
 }
 
 std::optional<std::string> output_of(std::vector<std::string> command) {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) return std::nullopt;
-  Descriptor reading(ends[0]);
-  Descriptor writing(ends[1]);
+  const auto ends = open_pipe();
+  if (!ends) return std::nullopt;
+  Descriptor reading(ends->front());
+  Descriptor writing(ends->back());
   std::vector<char*> words(command.size() + 1);
   std::ranges::transform(command, words.begin(), [](std::string& word) { return word.data(); });
 

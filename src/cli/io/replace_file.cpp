@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 
 #include <atomic>
 #include <cstdio>
@@ -11,6 +10,7 @@
 #include "cli/io/descriptor.h"
 #include "cli/io/disk.h"
 #include "cli/io/paths.h"
+#include "cli/io/platform.h"
 #include "contract/codes.h"
 
 namespace epweave {
@@ -20,9 +20,8 @@ namespace {
 // not even a kill leaves it behind.
 class Draft {
  public:
-  explicit Draft(std::string_view folder) : folder_(folder) {
-    file_.reset(::open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
-    if (file_.is_open() && ::access(handle().c_str(), F_OK) == 0) return;
+  explicit Draft(std::string_view folder) : folder_(folder), file_(open_unnamed_file(folder_)) {
+    if (file_.is_open()) return;
     claim_name([&](const char* name) {
       file_.reset(::open(name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0600));
       return file_.is_open();
@@ -54,9 +53,7 @@ class Draft {
 
   void rename_to(const std::string& path) {
     if (name_.empty()) {
-      claim_name([&](const char* name) {
-        return ::linkat(AT_FDCWD, handle().c_str(), AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0;
-      });
+      claim_name([&](const char* name) { return name_unnamed_file(file_.get(), name); });
     }
     if (::rename(name_.c_str(), path.c_str()) != 0) {
       throw system_failure(codes::kWriteFailed, "cannot move the new file into place");
@@ -65,8 +62,6 @@ class Draft {
   }
 
  private:
-  [[nodiscard]] std::string handle() const { return concat("/proc/self/fd/", file_.get()); }
-
   void claim_name(const auto& create) {
     static std::atomic<unsigned> serial;
     while (name_.empty()) {
@@ -95,8 +90,8 @@ struct stat status_of(const std::string& path) {
 }
 
 auto version_of(const struct stat& status) {
-  return std::tuple(status.st_ino, status.st_size, status.st_mode, status.st_ctim.tv_sec,
-                    status.st_ctim.tv_nsec);
+  const std::timespec changed = change_time(status);
+  return std::tuple(status.st_ino, status.st_size, status.st_mode, changed.tv_sec, changed.tv_nsec);
 }
 
 void require_replaceable(const std::string& path, const struct stat& status) {
@@ -116,29 +111,6 @@ void require_replaceable(const std::string& path, const struct stat& status) {
   }
 }
 
-// Calls a function of the xattr family, which first tells the size of its answer.
-std::string attribute_bytes(const auto& query) {
-  std::string bytes(static_cast<std::size_t>(std::max<ssize_t>(query(nullptr, 0), 0)), '\0');
-  bytes.resize(static_cast<std::size_t>(std::max<ssize_t>(query(bytes.data(), bytes.size()), 0)));
-  return bytes;
-}
-
-void copy_extended_attributes(const std::string& path, int target) {
-  ::fremovexattr(target, "system.posix_acl_access");  // Inherited from the folder, if at all.
-  const std::string names =
-      attribute_bytes([&](char* out, size_t size) { return ::listxattr(path.c_str(), out, size); });
-  for (std::size_t at = 0; at < names.size(); at = names.find('\0', at) + 1) {
-    const char* name = names.c_str() + at;
-    const std::string value = attribute_bytes(
-        [&](char* out, size_t size) { return ::getxattr(path.c_str(), name, out, size); });
-    // Security labels are the system's to give.
-    if (::fsetxattr(target, name, value.data(), value.size(), 0) != 0 &&
-        !std::string_view(name).starts_with("security.")) {
-      throw system_failure(codes::kOwnerNotKept, "cannot copy its extended attributes");
-    }
-  }
-}
-
 void copy_metadata(const std::string& path, const struct stat& wanted, int target) {
   struct stat given{};
   ::fstat(target, &given);
@@ -147,9 +119,11 @@ void copy_metadata(const std::string& path, const struct stat& wanted, int targe
       ::fchown(target, wanted.st_uid, wanted.st_gid) != 0) {
     throw system_failure(codes::kOwnerNotKept, "cannot give the new file the same owner and group");
   }
-  copy_extended_attributes(path, target);
+  if (!copy_extended_attributes(path, target)) {
+    throw system_failure(codes::kOwnerNotKept, "cannot copy its extended attributes");
+  }
   // Some file systems have one fixed mode, and refuse to set even that.
-  if (::fchmod(target, wanted.st_mode & ALLPERMS) != 0 && given.st_mode != wanted.st_mode) {
+  if (::fchmod(target, wanted.st_mode & ~S_IFMT) != 0 && given.st_mode != wanted.st_mode) {
     throw system_failure(codes::kOwnerNotKept, "cannot give the new file the same mode");
   }
 }

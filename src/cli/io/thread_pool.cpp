@@ -1,15 +1,15 @@
 #include "cli/io/thread_pool.h"
 
-#include <sched.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <system_error>
-#include <thread>
 #include <utility>
 #include <vector>
+
+#include "cli/io/platform.h"
 
 namespace epweave {
 namespace {
@@ -18,10 +18,27 @@ constexpr std::size_t kMostWaitingResults = 512;
 // More would save no time worth having, and each costs address space for its stack and its heap.
 constexpr std::size_t kMostThreads = 8;
 
-std::size_t usable_cores() {
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return kMostThreads;
-  return static_cast<std::size_t>(CPU_COUNT(&allowed));
+// What a main thread has, and the limits on nesting count on. macOS gives the others 512 KiB.
+constexpr std::size_t kStackBytes = std::size_t{8} << 20U;
+
+// On this thread and on as many more as can be started, up to `threads` in all.
+void run_on_threads(std::size_t threads, std::function<void()> serve) {
+  const auto start = [](void* task) -> void* {
+    (*static_cast<std::function<void()>*>(task))();
+    return nullptr;
+  };
+  std::vector<pthread_t> others;
+  others.reserve(threads);
+  pthread_attr_t settings;
+  ::pthread_attr_init(&settings);
+  ::pthread_attr_setstacksize(&settings, kStackBytes);
+  for (pthread_t other{};
+       others.size() + 1 < threads && ::pthread_create(&other, &settings, start, &serve) == 0;) {
+    others.push_back(other);
+  }
+  ::pthread_attr_destroy(&settings);
+  serve();
+  for (const pthread_t other : others) ::pthread_join(other, nullptr);
 }
 
 }  // namespace
@@ -58,15 +75,7 @@ void for_each_in_order(std::size_t count,
     }
   };
 
-  {
-    const std::size_t threads = std::min({count, usable_cores(), kMostThreads});
-    std::vector<std::jthread> others;
-    try {
-      while (others.size() + 1 < threads) others.emplace_back(serve);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do
-    }
-    serve();
-  }
+  run_on_threads(std::min({count, usable_cores(), kMostThreads}), serve);
   if (failure) std::rethrow_exception(failure);
 }
 

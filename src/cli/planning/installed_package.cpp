@@ -9,6 +9,7 @@
 #include "cli/io/descriptor.h"
 #include "cli/io/disk.h"
 #include "cli/io/paths.h"
+#include "cli/io/platform.h"
 
 namespace epweave {
 namespace {
@@ -22,10 +23,10 @@ constexpr std::string_view kQuestion =
     "os.write(1, b'\\0' + os.fsencode(os.path.dirname(origin)) + b'\\0')\n";
 
 std::string output_of(std::string python) {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) return {};
-  const Descriptor reader(ends[0]);
-  Descriptor writer(ends[1]);
+  const auto ends = open_pipe();
+  if (!ends) return {};
+  const Descriptor reader(ends->front());
+  Descriptor writer(ends->back());
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
   ::posix_spawn_file_actions_adddup2(&actions, writer.get(), STDOUT_FILENO);
@@ -34,8 +35,8 @@ std::string output_of(std::string python) {
   std::string question(kQuestion);
   const std::array<char*, 4> arguments{python.data(), flag.data(), question.data(), nullptr};
   pid_t child = 0;
-  const int failure =
-      ::posix_spawnp(&child, python.c_str(), &actions, nullptr, arguments.data(), environ);
+  const int failure = ::posix_spawnp(&child, python.c_str(), &actions, nullptr, arguments.data(),
+                                     environment_entries());
   ::posix_spawn_file_actions_destroy(&actions);
   if (failure != 0) return {};
   writer.reset(-1);
@@ -51,8 +52,7 @@ std::string output_of(std::string python) {
 }  // namespace
 
 std::string installed_transformers() {
-  const std::string beside =
-      concat(folder_of(real_path("/proc/self/exe").value_or("/")), "python3");
+  const std::string beside = concat(folder_of(program_path().value_or("/")), "python3");
   for (const std::string& python : {beside, std::string("python3")}) {
     // A start-up hook may print too, so the answer lies between two NULs.
     const std::string output = output_of(python);
