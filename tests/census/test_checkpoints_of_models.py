@@ -139,8 +139,16 @@ def _options(folder):
         cls = transformers.AutoModelForSequenceClassification
         model = quietly(cls, folder, dtype="float32", num_labels=3)
     assert any("lacks `score.weight`" in str(w.message) for w in caught) == (dist.get_rank() == 0)
-    with refused(match="`device_map` is neither one of its options"):
-        quietly(type(reference), folder, device_map="auto")
+    with refused(match="`devise` is neither one of its options"):
+        quietly(type(reference), folder, devise="cpu")
+    with refused(match="cannot load a parallel model with `use_kernels`"):
+        quietly(type(reference), folder, use_kernels=True)
+    with refused(match="`device_map` spreads the model over several places"):
+        quietly(type(reference), folder, device_map={"model": "cpu", "lm_head": "disk"})
+    habitual = {"use_kernels": False, "use_safetensors": True, "low_cpu_mem_usage": True}
+    for device_map in (None, "auto", {"": "cpu"}):
+        model = quietly(type(reference), folder, device_map=device_map, **habitual)
+        assert model.device.type == "cpu"
     config = copy.deepcopy(reference.config)
     config.quantization_config = {"quant_method": "fp8"}
     with refused(match="the checkpoint is quantised"):

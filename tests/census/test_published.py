@@ -128,8 +128,8 @@ def _nothing_in_silence(folder):
     with told("`revision` has no effect"):
         model = quietly(cls, folder / "old", revision="v1", torch_dtype="bfloat16")
     assert model.dtype == torch.bfloat16
-    for name in ("proxies", "variant", "use_safetensors"):
-        with refused(match=f"`{name}` is neither one of its options"):
+    for name in ("proxies", "variant"):
+        with refused(match=f"cannot load a parallel model with `{name}`"):
             quietly(cls, folder / "old", **{name: "value"})
     with refused(match="it cannot quantise a model"):
         quietly(cls, folder / "old", quantization_config={"load_in_4bit": True})

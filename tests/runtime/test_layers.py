@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).resolve().parents[2] / "src/python/epweave"
 LAYERS = """
     _errors _binary _compat _launch _ranks _sharding _routing _probes _dispatch _boundary
     _parallel_model _guards _training _setup _checkpoints _balancing _diagnostics _inspection
-    integrations __init__ __main__
+    integrations _run __init__ __main__
 """.split()  # noqa: SIM905
 
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}

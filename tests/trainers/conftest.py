@@ -14,7 +14,7 @@ _PRELOAD = [
     "epweave.integrations.transformers",
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
 ]
-_TRL = ["trl.trainer.dpo_trainer", "trl.trainer.sft_trainer"]
+_TRL = ["trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer", "trl.trainer.sft_trainer"]
 
 
 @pytest.fixture(scope="session")

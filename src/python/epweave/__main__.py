@@ -19,6 +19,7 @@ _COMMANDS = {
         "_diagnostics.report",
         "Merge the traces of epweave.profile, and say who held the others up",
     ),
+    "run": ("_run.command", "Run an unchanged script with its experts spread over the ranks"),
     "verify": (
         "_inspection.verify",
         "Check a small copy of a model on local ranks against one process",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ class Blueprint:
     options: dict[str, Any]  # For the class.
     source: Source
     dequantize: bool
+    generation_config: Any
 
     @classmethod
     def read(cls, given: Any, source: Source, options: dict[str, Any]) -> Blueprint:
@@ -41,6 +43,8 @@ class Blueprint:
     ) -> Blueprint:
         trust = options.pop("trust_remote_code", None)
         chosen = {name: options.pop(name) for name in _BUILD_OPTIONS if name in options}
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        generation_config = options.pop("generation_config", None)
         dequantize = _wants_dequantizing(options)
         config = _config(given, source, options, hub, trust)
         config.name_or_path = source.name
@@ -50,7 +54,7 @@ class Blueprint:
                 remote or given,
                 chosen | ({} if remote else {"trust_remote_code": False}),
             )
-        return cls(given, config, chosen, source, dequantize)
+        return cls(given, config, chosen, source, dequantize, generation_config)
 
     def open_tensors(self, dtype: torch.dtype | None) -> TensorFiles:
         """Also settles the dtype, and leaves the config that of an unquantised model."""
@@ -70,7 +74,9 @@ class Blueprint:
         model = private.from_config(self.cls, self.config, dtype=dtype, **self.options)
         vars(model)[SOURCE_FOLDER] = folder.absolute()
         pretrained.keep_in_fp32(model, dtype)
-        if model.can_generate() and (folder / "generation_config.json").is_file():
+        if self.generation_config is not None:
+            model.generation_config = copy.deepcopy(self.generation_config)
+        elif model.can_generate() and (folder / "generation_config.json").is_file():
             reader = importlib.import_module("transformers").GenerationConfig
             model.generation_config = reader.from_pretrained(str(folder))
         built: nn.Module = model.eval()
@@ -94,7 +100,8 @@ def _wants_dequantizing(options: dict[str, Any]) -> bool:
 def _config(
     cls: Any, source: Source, options: dict[str, Any], hub: dict[str, Any], trust: bool | None
 ) -> Any:
-    if (config := options.pop("config", None)) is not None:
+    config = options.pop("config", None)
+    if config is not None and not isinstance(config, str | os.PathLike):
         config, unknown = copy.deepcopy(config), list(options)
     else:
         if issubclass(cls, nn.Module):
@@ -102,6 +109,7 @@ def _config(
         else:
             reader, name = importlib.import_module("transformers").AutoConfig, source.name
             hub = hub | {"trust_remote_code": trust}
+        name = config or name
         config, unused = reader.from_pretrained(name, return_unused_kwargs=True, **hub, **options)
         # Reading a config also swallows options that are no settings of it.
         unknown = [name for name in options if name in unused or not hasattr(config, name)]

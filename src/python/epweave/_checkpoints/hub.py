@@ -20,7 +20,15 @@ from .tensor_files import INDEX, SINGLE, indexed_files
 
 Result = TypeVar("Result")
 
-_OPTIONS = "revision code_revision subfolder token cache_dir local_files_only force_download"
+OPTIONS = (
+    "revision",
+    "code_revision",
+    "subfolder",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+)
 _WHERE = "from_pretrained"
 
 
@@ -44,7 +52,7 @@ class Source:
 
 def locate(given: str | os.PathLike[str], options: dict[str, Any], layout: Layout) -> Source:
     """Takes the Hub's options out of `options`, and downloads what is missing. Collective."""
-    own = {key: options.pop(key) for key in _OPTIONS.split() if key in options}
+    own = {key: options.pop(key) for key in OPTIONS if key in options}
     own = {key: value for key, value in own.items() if value is not None}
     name = os.fspath(given)
     is_hub = isinstance(given, str) and bool(re.fullmatch(r"\w[^/]*/[^/]+", name))

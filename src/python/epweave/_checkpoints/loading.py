@@ -24,7 +24,7 @@ from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
 from .._setup.plan import PlanSource
 from .._training.fully_shard import fully_shard as shard_fully
-from . import hub, pretrained
+from . import hub, keywords, pretrained
 from .building import Blueprint
 from .empty_model import EmptyModel, parameters_on_meta
 from .notices import listed
@@ -54,7 +54,7 @@ def from_pretrained(
     """Loads a safetensors checkpoint as a parallel model, in evaluation mode.
 
     Every rank calls this, and reads the dense weights and its own experts. `cls` is a transformers
-    class, for which `options` are the Hub's options, `dequantize` and settings of the config, or
+    class, for which `options` are those of its own `from_pretrained` and `dequantize`, or
     anything that `cls(**options)` builds a module from. The arguments from `ep_size` to `timeout`
     are those of `parallelize`. With `fully_shard`, which is True or the options of
     `epweave.fully_shard`, a rank reads only its part of each weight.
@@ -62,6 +62,10 @@ def from_pretrained(
     check_versions(with_transformers=is_model_class(cls))
     layout, read_plan = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
     sharding = {} if fully_shard is True else None if fully_shard is False else fully_shard
+    if is_model_class(cls):
+        keywords.drop_habitual(options)
+        mapped = keywords.device_of(options.pop("device_map", None))
+        device = mapped if device is None else device
     if device is None:
         device = torch.get_default_device() if sharding is None else layout.mesh.device_type
     target = torch.device(device)
@@ -107,7 +111,8 @@ def _build_with_transformers(
     blueprint = Blueprint.read(cls, hub.locate(name, options, layout), options)
     with layout.failing_together(_WHERE):
         files = blueprint.open_tensors(dtype)
-        with parameters_on_meta():
+        # As in transformers, only weights that the checkpoint lacks draw random numbers.
+        with torch.random.fork_rng([]), parameters_on_meta():
             return blueprint.build(), files
 
 

@@ -195,3 +195,14 @@ def mark_as_managed(module: nn.Module) -> None:
 @defined_in("torch.distributed.fsdp._fully_shard._fully_shard")
 def is_fsdp_managed(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+@defined_in("torch.distributed.distributed_c10d")
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+@defined_in("torch.distributed.distributed_c10d")
+def set_timeout(timeout: timedelta) -> None:
+    """Of the default group."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout)

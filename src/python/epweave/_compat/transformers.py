@@ -142,3 +142,14 @@ def renamed_on_load(model: Any, key: str) -> str:
         if changes:
             break
     return key
+
+
+@defined_in("transformers.models.auto.auto_factory", _MODELS)
+def passed_on_by_auto_class() -> tuple[str, ...]:
+    """Keywords of `from_pretrained` that only say where a call came from."""
+    return "_from_auto", "_from_pipeline", "_commit_hash", "_fast_init"
+
+
+@defined_in("transformers.models.auto.auto_factory")
+def adapter_found_by_auto_class(keywords: dict[str, Any]) -> str | None:
+    return (keywords.get("adapter_kwargs") or {}).get("_adapter_model_path")

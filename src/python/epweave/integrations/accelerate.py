@@ -26,6 +26,7 @@ from .._parallel_model import ParallelModel, is_parallel
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
+from . import _fsdp
 from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
 
 __all__ = ["Accelerator"]
@@ -49,15 +50,16 @@ class Accelerator(accelerate.Accelerator):
         self._start(Settings("Accelerator", ep_size, plan, rebalance_every))
 
     @classmethod
-    def _take_over(cls, stock: Any, settings: Settings) -> Accelerator:
+    def _take_over(cls, stock: Any, settings: Settings, fsdp: Any = None) -> Accelerator:
         """For a trainer that makes its own, and has already handed out its methods."""
         stock.__class__ = cls
         ours: Accelerator = stock
-        ours._start(settings)
+        ours._start(settings, fsdp)
         return ours
 
-    def _start(self, settings: Settings) -> None:
+    def _start(self, settings: Settings, fsdp: Any = None) -> None:
         self._settings = settings
+        self._fsdp = _fsdp.take_plugin(self, fsdp)
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._deferred: list[nn.Module] = []
         self._dropped: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -67,8 +69,8 @@ class Accelerator(accelerate.Accelerator):
         if not kind.startswith(("NO", "MULTI_")) or self.parallelism_config is not None:
             raise refusal(
                 settings.label,
-                "it does not work with accelerate's FSDP, DeepSpeed, XLA or parallelism_config",
-                "Turn that off. To shard the dense weights, call epweave.fully_shard on the model",
+                "it does not work with accelerate's FSDP1, DeepSpeed, XLA or parallelism_config",
+                "Turn that off. To shard the dense weights, use FSDP2",
             )
         started = dist.get_world_size() if dist.is_initialized() else os.getenv("WORLD_SIZE", "1")
         if int(started) != self.num_processes:
@@ -86,6 +88,8 @@ class Accelerator(accelerate.Accelerator):
         self._settings.apply(model)
         kept = {id(parameter) for parameter in model.parameters()}
         self._dropped.update({id(p): p for p in before if id(p) not in kept})
+        if self._fsdp is not None:
+            _fsdp.shard(model, self._fsdp)
         # Later models, such as a reference, get the layout of the first.
         size = ParallelModel.of(model).layout.channel.size
         self._settings = replace(self._settings, ep_size=size)
@@ -121,6 +125,7 @@ class Accelerator(accelerate.Accelerator):
         """One that was made for the whole model would keep other ranks' experts in memory."""
         shards = [s for m in self._parallel() for s in ParallelModel.of(m).local_shards().values()]
         for optimizer in prepared_optimizers(self):
+            _fsdp.follow(optimizer)
             for group in optimizer.param_groups:
                 kept = [id(parameter) not in self._dropped for parameter in group["params"]]
                 for key in {"params", "param_names"} & group.keys():

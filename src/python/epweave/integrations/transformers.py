@@ -64,7 +64,9 @@ class TrainerMixin:
         if self.args.n_gpu > 1:
             raise refusal(label, "one process has several GPUs", "Start the script with torchrun")
         self._stock().create_accelerator_and_postprocess()
-        Accelerator._take_over(self.accelerator, self._settings)
+        fsdp = getattr(self.args, "fsdp_plugin_args", None)
+        Accelerator._take_over(self.accelerator, self._settings, fsdp)
+        self.is_fsdp_enabled = False
         if self.model is not None:
             self.accelerator._parallelize(self.model)
 
