@@ -9,7 +9,7 @@ from parity import assert_matches_one_process, assert_same_state, by_hand, token
 from torch import nn
 
 import epweave
-from epweave._dispatch.collective import CollectiveExecutor
+from epweave._dispatch.collective import CollectiveDispatcher
 from epweave._ranks.layout import world_layout
 from epweave._ranks.placement import Placement
 from epweave._setup import parallelize as _parallelize
@@ -46,7 +46,7 @@ def scattered(model):
     return _parallelize.apply(model, world_layout(None, None), place, "collective")
 
 
-class _PerExpert(CollectiveExecutor):
+class _PerExpert(CollectiveDispatcher):
     per_expert = True
 
 

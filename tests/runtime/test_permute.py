@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from epweave._dispatch import packing
 from epweave._ranks.placement import Placement
 from epweave._routing import candidates, through_slices
 from epweave._routing.rows import Reordering, RowMap
@@ -96,3 +97,15 @@ def test_runs_are_reordered_and_put_back():
     moved = Reordering.of([2, 0, 1, 3], [3, 1, 0, 2], torch.device("cpu"))
     assert moved.apply(torch.arange(6)).tolist() == [3, 4, 5, 0, 1, 2]
     assert moved.undo(moved.apply(torch.arange(6))).tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+@pytest.mark.parametrize(("top_k", "width"), [(2, 4096), (4, 2880), (10, 2048), (1, 3), (0, 7)])
+def test_packed_rows_are_multiples_of_16_bytes(rows, top_k, width):
+    columns = [torch.randn(rows, width).bfloat16()]
+    if top_k:
+        columns += [torch.randint(9, (rows, top_k)), torch.rand(rows, top_k).bfloat16()]
+    packed = packing.pack_rows(columns)
+    assert packed.shape[1] % 16 == 0
+    unpacked = packing.unpack_rows(packed, [*map(packing.row_spec, columns)])
+    assert all(torch.equal(a, b) for a, b in zip(unpacked, columns, strict=True))

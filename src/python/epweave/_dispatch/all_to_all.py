@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._ranks.channel import Header
+from .._routing.signature import Counts, Permutation
 from .backward import OPPOSITE, first_order, going_back, new_anchor
-from .exchange import Exchange, Spec
-from .packing import bytes_of, pack_rows, unpack_rows
-from .timeline import COMBINE, DISPATCH
+from .dispatcher import Announcement, Batch, Combined, Rows, TokenDispatcher
+from .exchange import Exchange
+from .headers import Call, CallSettings, Way
+from .packing import Spec, bytes_of, pack_rows, row_spec, unpack_rows
+from .timeline import COMBINE, DISPATCH, WAIT
 
 
 class Splits(NamedTuple):
@@ -23,38 +25,72 @@ class Splits(NamedTuple):
     rows: list[int]
     tokens: list[int]  # What the experts compute: a row counts once for each of its experts there.
 
+    @classmethod
+    def of(cls, counts: Counts) -> Splits:
+        return cls([line[0] for line in counts], [sum(line[1:]) for line in counts])
 
-@dataclass(frozen=True)
-class DispatchMetadata:
+
+class DispatchMetadata(NamedTuple):
     """What `combine` needs to undo a `dispatch`."""
 
     exchange: Exchange
+    batch: Batch
     sent: Splits
     received: Splits
     anchor: Tensor | None = None
     most_rows: int | None = None  # Between any two ranks, if every rank knows that.
 
 
-def dispatch(
-    exchange: Exchange,
-    columns: Sequence[Tensor],
-    specs: Sequence[Spec],
-    sent: Splits,
-    received: Splits,
-    after: Tensor | None = None,
-) -> tuple[list[Tensor], DispatchMetadata]:
-    """Sends each rank its run of rows of every column. `specs` describe a row, on all ranks."""
-    arrived, anchor = _transfer(_Route(exchange, DISPATCH, specs, sent, received), columns, after)
-    return arrived, DispatchMetadata(exchange, sent, received, anchor)
+class AllToAllDispatcher(TokenDispatcher):
+    way = Way.ALL_TO_ALL
 
+    def announce(
+        self, settings: CallSettings, tokens: Permutation, rank: int, ranks: int
+    ) -> Announcement:
+        call = Call(settings, self.way, tuple(map(row_spec, tokens.columns)))
+        return Announcement(call, tokens.counts)
 
-def combine(rows: Tensor, metadata: DispatchMetadata) -> tuple[Tensor, Tensor | None]:
-    """Returns a result for each row that arrived to its sender. Also gives the backward anchor."""
-    exchange = metadata.exchange
-    spec = Spec(tuple(rows.shape[1:]), rows.dtype, rows.is_floating_point() or rows.is_complex())
-    route = _Route(exchange, COMBINE, [spec], metadata.received, metadata.sent, metadata.most_rows)
-    (returned,), anchor = _transfer(route, [rows], metadata.anchor)
-    return returned, anchor
+    def dispatch(
+        self, exchange: Exchange, tokens: Permutation | None, after: Tensor | None
+    ) -> tuple[list[Batch], DispatchMetadata]:
+        """Sends each rank its run of every column: (S, ...) leaves, and (R, ...) arrives."""
+        held, device = exchange.placement.held, exchange.device
+        specs = [
+            alike[0]._replace(requires_grad=any(spec.requires_grad for spec in alike))
+            for alike in zip(*(call.columns for call in exchange.calls), strict=True)
+        ]
+        nothing = [[0] * (1 + len(experts)) for experts in held]
+        if tokens:
+            columns, counts = tokens.columns, tokens.counts
+        else:
+            empty = (
+                torch.empty((0, *spec.shape), dtype=spec.dtype, device=device) for spec in specs
+            )
+            columns, counts = tuple(empty), nothing
+        pairs = zip(held, counts, strict=True)
+        exchange.note_loads(n for own, line in pairs for n in zip(own, line[1:], strict=True))
+        coming = [line or nothing[exchange.channel.rank] for line in exchange.headers.counts]
+        sent, received = Splits.of(counts), Splits.of(coming)
+        route = _Route(exchange, DISPATCH, specs, sent, received)
+        arrived, anchor = _transfer(route, columns, after)
+        batch = Batch(Rows(arrived, coming, range(len(coming))))
+        return [batch], DispatchMetadata(exchange, batch, sent, received, anchor)
+
+    def combine(self, metadata: DispatchMetadata) -> Combined:
+        """Sends each result back the way that its row came: (R, ...) becomes (S, ...)."""
+        exchange, batch, sent, received, after, most_rows = metadata
+        if batch.error is not None:
+            exchange.channel.fail(exchange.label, batch.error)
+        if exchange.result is None:  # Another rank's experts may have raised.
+            exchange.timeline.enter(WAIT)
+            exchange.channel.sync_header(exchange.header("reply"))
+        rows: Tensor = batch.results
+        spec = Spec(
+            tuple(rows.shape[1:]), rows.dtype, rows.is_floating_point() or rows.is_complex()
+        )
+        route = _Route(exchange, COMBINE, [spec], received, sent, most_rows)
+        (returned,), anchor = _transfer(route, [rows], after)
+        return Combined(returned, anchor)
 
 
 class _Route(NamedTuple):

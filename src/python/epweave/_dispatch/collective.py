@@ -1,69 +1,79 @@
-"""The default executor: one all-to-all out, the local experts, and one all-to-all back."""
+"""The default for chunks: one all-to-all out, the local experts, and one all-to-all back."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .._ranks.channel import Channel
-from .._ranks.placement import Placement
-from .exchange import Chunks, CombineResult, Exchange, Reply, ReplySpec, Spec, TokenChunk
+from .chunks import ChunkDispatcher, Chunks, Reply, ReplySpec, TokenChunk
+from .dispatcher import Batch, Combined
+from .exchange import Exchange
+from .packing import Spec
 from .replies import Guesses, announce, as_replies, combine_route, traffic_of
-from .timeline import DISPATCH, STAGES
+from .timeline import DISPATCH
 from .transfer import Route, Traffic
 
 
-class CollectiveExecutor:
-    per_expert = False
+class _Metadata(NamedTuple):
+    exchange: Exchange
+    batch: Batch
+    chunks: Chunks
+    traffic: Traffic
+    anchor: Tensor | None
 
+
+class CollectiveDispatcher(ChunkDispatcher):
     def __init__(self) -> None:
         self._guesses = Guesses()
 
-    def prepare(self, placement: Placement, channel: Channel) -> Sequence[str]:
-        return STAGES  # The pipeline is fixed.
+    def dispatch(
+        self, exchange: Exchange, tokens: Sequence[TokenChunk], after: Tensor | None
+    ) -> tuple[list[Batch], _Metadata]:
+        me, chunks = exchange.channel.rank, Chunks.of(exchange, tokens)
+        traffic = traffic_of(exchange, chunks)
+        leaving = [(c.peer, tensor) for c in tokens if c.peer != me for tensor in c.tensors]
+        sends = [(peer, Spec.of(tensor)) for peer, tensor in leaving]
+        receives = [(c.peer, spec) for c in chunks.incoming if c.peer != me for spec in c.specs]
+        route = Route(exchange, traffic, DISPATCH, sends, receives)
+        received, anchor = route.transfer([tensor for _, tensor in leaving], after)
+        theirs, own = iter(received), (chunk for chunk in tokens if chunk.peer == me)
+        arrived = [
+            next(own) if c.peer == me else c.filled(tuple(itertools.islice(theirs, len(c.specs))))
+            for c in chunks.incoming
+        ]
+        batch = Batch(arrived, results=[])
+        return [batch] if arrived else [], _Metadata(exchange, batch, chunks, traffic, anchor)
 
-    def run(self, exchange: Exchange, chunks: Chunks, after: Tensor | None) -> CombineResult:
-        me, traffic = exchange.channel.rank, traffic_of(exchange, chunks)
-        arrived, anchor = _dispatch(exchange, chunks, traffic, after)
-        replies, error = [], None
-        try:
-            replies = chunks.serve(arrived)
-        except Exception as raised:
-            if chunks.replies is not None:
-                raise
-            error = raised
+    def combine(self, metadata: _Metadata) -> Combined:
+        exchange, batch, chunks, traffic, anchor = metadata
+        me, replies = exchange.channel.rank, batch.results
         served = list(zip((chunk.peer for chunk in chunks.incoming), replies, strict=False))
         sends = [(peer, reply.spec(exchange.backward)) for peer, reply in served if peer != me]
         tensors = [tensor for peer, reply in served if peer != me for tensor in reply.tensors]
 
         if chunks.replies is None:
-            route, specs, came = self._combine_by_guess(exchange, chunks, sends, tensors, error)
+            route, specs, came = self._combine_by_guess(metadata, sends, tensors)
         else:
             pairs = zip(chunks.outgoing, chunks.replies, strict=True)
             receives = [(chunk.peer, spec) for chunk, spec in pairs if chunk.peer != me]
             sends = [(peer, _as_predicted(exchange, spec)) for peer, spec in sends]
-            route, specs = (
-                combine_route(exchange, traffic, sends, receives),
-                [s for _, s in receives],
-            )
+            specs = [spec for _, spec in receives]
+            route = combine_route(exchange, traffic, sends, receives)
             came, _ = route.move(tensors)
         came, anchor = route.attach(tensors, came, anchor)
         own, theirs = (reply for peer, reply in served if peer == me), as_replies(came, specs)
         results: list[Reply] = [next(own if c.peer == me else theirs) for c in chunks.outgoing]
-        return CombineResult(results, anchor)
+        return Combined(results, anchor)
 
     def _combine_by_guess(
-        self,
-        exchange: Exchange,
-        chunks: Chunks,
-        sends: list[tuple[int, ReplySpec]],
-        tensors: list[Tensor],
-        error: Exception | None,
+        self, metadata: _Metadata, sends: list[tuple[int, ReplySpec]], tensors: list[Tensor]
     ) -> tuple[Route, list[ReplySpec], list[Tensor]]:
         """Each rank says with its results whether all were as guessed. If not, all go again."""
-        channel, guesses, traffic = exchange.channel, self._guesses, traffic_of(exchange, chunks)
+        exchange, batch, chunks, traffic, _ = metadata
+        channel, guesses, error = exchange.channel, self._guesses, batch.error
         served = [chunk for chunk in chunks.incoming if chunk.peer != channel.rank]
         sent = [chunk.spec() for chunk in chunks.outgoing if chunk.peer != channel.rank]
         if chunks.travels:
@@ -95,19 +105,3 @@ class CollectiveExecutor:
 def _as_predicted(exchange: Exchange, reply: ReplySpec) -> ReplySpec:
     """The sender cannot know that a result needs no gradient, and will send one."""
     return ReplySpec(tuple(spec._replace(requires_grad=exchange.backward) for spec in reply.specs))
-
-
-def _dispatch(
-    exchange: Exchange, chunks: Chunks, traffic: Traffic, after: Tensor | None
-) -> tuple[list[TokenChunk], Tensor | None]:
-    me = exchange.channel.rank
-    leaving = [(c.peer, tensor) for c in chunks.outgoing if c.peer != me for tensor in c.tensors]
-    sends = [(peer, Spec.of(tensor)) for peer, tensor in leaving]
-    receives = [(c.peer, spec) for c in chunks.incoming if c.peer != me for spec in c.specs]
-    route = Route(exchange, traffic, DISPATCH, sends, receives)
-    received, anchor = route.transfer([tensor for _, tensor in leaving], after)
-    arrived, own = iter(received), (chunk for chunk in chunks.outgoing if chunk.peer == me)
-    return [
-        next(own) if c.peer == me else c.filled(tuple(itertools.islice(arrived, len(c.specs))))
-        for c in chunks.incoming
-    ], anchor

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,45 +22,29 @@ from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
-from .exchange import (
-    BackwardChecks,
-    Chunks,
-    CombineResult,
-    Exchange,
-    Executor,
-    Reply,
-    ReplySpec,
-    TokenChunk,
-)
+from .chunks import ChunkDispatcher, TokenChunk
+from .dispatcher import Announcement, Combined, TokenDispatcher
+from .exchange import BackwardChecks, Exchange
 from .gradient_scale import with_scaled_gradients
-from .headers import (
-    Call,
-    CallHeader,
-    CallSettings,
-    Way,
-    check_agreement,
-    describe_chunks,
-    read_chunks,
-)
+from .headers import CallHeader, CallSettings, Way, check_agreement
+from .packing import Spec
 from .tensor_parallel import TensorParallel
 from .timeline import COMBINE, DISPATCH, STAGES, WAIT, Timeline
 
 
-class Agreement(NamedTuple):
-    """What a header collective settled."""
+class Permuted(NamedTuple):
+    """This rank's tokens, in the order in which they leave."""
 
-    exchange: Exchange
-    calls: list[Call]  # Each different one that a rank brought. They have the same settings.
-    headers: GroupHeaders
+    way: Way = Way.CHUNKS
+    settings: CallSettings | None = None  # None on a rank that only serves.
+    tokens: Any = ()  # As the dispatcher for `way` takes them.
+    tensors: Sequence[Tensor] = ()  # All that are in `tokens`.
+    after: Tensor | None = None  # An anchor that backward reaches when it has left this exchange.
+    unpermute: Callable[[Combined], Combined] = lambda combined: combined
+    room: int = 0  # What these tokens would take in a header, in bytes.
 
-    @property
-    def settings(self) -> CallSettings:
-        return self.calls[0].settings
 
-    @property
-    def is_mixed(self) -> bool:
-        """Whether some ranks sent tokens with the header and others not. All then try again."""
-        return any(call.way is not self.calls[0].way for call in self.calls)
+Permute = Callable[..., Permuted]  # Takes a `Timeline`, and perhaps `may_broadcast=False`.
 
 
 class ExpertSet(abc.ABC):
@@ -70,7 +54,7 @@ class ExpertSet(abc.ABC):
         weights: Weights,
         placement: Placement,
         channel: Channel,
-        executor: Executor,
+        executor: ChunkDispatcher,
         tensor: Channel | None = None,
     ) -> None:
         """`tensor` has the ranks that bring the same tokens as this one."""
@@ -79,6 +63,7 @@ class ExpertSet(abc.ABC):
         self.weights = weights
         self.channel = channel
         self.executor = executor
+        self.dispatchers: dict[Way, TokenDispatcher] = {executor.way: executor}
         self.tensor = None if tensor is None else TensorParallel(tensor, self.label)
         self.block = channel.register(self)
         self.blocks: list[nn.Module] = []  # Those that call this set.
@@ -112,16 +97,34 @@ class ExpertSet(abc.ABC):
         config = self.executor.prepare(placement, self.channel)
         self.boundary = LaunchBoundary(config, {}, argument_count=1, graph=self._graph)
 
-    @abc.abstractmethod
-    def serve(
-        self, settings: CallSettings, chunks: Sequence[TokenChunk], timeline: Timeline
-    ) -> list[Reply]:
-        """Runs this rank's experts."""
+    def route(
+        self, permute: Permute, device: torch.device, headers: GroupHeaders | None = None
+    ) -> Combined:
+        """The way of every token. Collective. `headers` are the group's, if it has sent them."""
+        with self.boundary.launch("forward", device) as launched:
+            timeline = Timeline(self.boundary, launched)
+            permuted = permute(timeline)
+            while headers is None and _is_mixed(headers := self._announce(permuted, timeline)):
+                headers = None
+                if permuted.way is Way.BROADCAST:
+                    permuted = permute(timeline, may_broadcast=False)
+            exchange = self._agree(headers, timeline, device)
+            if not exchange.calls:
+                return permuted.unpermute(Combined([], exchange.idle_anchor(permuted.after), False))
 
-    def predict(
-        self, agreement: Agreement, outgoing: Sequence[TokenChunk]
-    ) -> list[ReplySpec] | None:
-        """See `Chunks.replies`."""
+            dispatcher = self.dispatchers[exchange.calls[0].way]
+            batches, metadata = dispatcher.dispatch(exchange, permuted.tokens, permuted.after)
+            for batch in batches:
+                with exchange.settings.applied(), batch.keeping_errors(exchange):
+                    batch.results = self.run_experts(exchange, batch.tokens)
+            return permuted.unpermute(dispatcher.combine(metadata))
+
+    @abc.abstractmethod
+    def run_experts(self, exchange: Exchange, tokens: Any) -> Any:
+        """From a `Batch`'s tokens to its results."""
+
+    def result_of(self, settings: CallSettings, backward: bool) -> Spec | None:
+        """See `Exchange.result`."""
         return None
 
     def run_local(
@@ -132,72 +135,74 @@ class ExpertSet(abc.ABC):
         weights = [self.weights, *self.beside]
         return with_scaled_gradients(run, (args, kwargs), weights, self.channel.size)
 
-    def exchange(
-        self,
-        settings: CallSettings | None = None,
-        outgoing: Sequence[TokenChunk] = (),
-        after: Tensor | None = None,
-    ) -> CombineResult:
-        """Has each chunk served by its owner. With no arguments, only joins in. Collective.
-
-        `after` is an earlier anchor, which backward reaches when it has left this exchange.
-        """
+    def exchange(self, chunks: Sequence[TokenChunk] = (), after: Tensor | None = None) -> Combined:
+        """Has each chunk served by its owner. With none, only joins in. Collective."""
         self.checks.before_exchange()
-        with self.boundary.launch("forward", self._device(settings, outgoing)) as call:
-            combined = self.exchange_chunks(
-                Timeline(self.boundary, call), settings, outgoing, after
-            )
-            if call.observer is not None and call.observer.wants_tensors:
-                for chunk, reply in zip(outgoing, combined.replies, strict=True):
-                    call.observer.see(DISPATCH, "input", chunk.tensors[0], chunk.expert)
-                    call.observer.see(COMBINE, "output", reply.tensors[0], chunk.expert)
+        device = chunks[0].tensors[0].device if chunks else self.device
+        combined = self.route(functools.partial(self._permute_chunks, chunks, after), device)
         self.tell_listeners(combined.anchor)
         return combined
 
-    def exchange_chunks(
+    def assist(self, headers: GroupHeaders) -> None:
+        caller: Any = next(filter(None, headers.headers))
+        if not _is_mixed(headers):
+            with torch.no_grad(), _in_mode(self.weights.module, caller.details.training):
+                self.route(lambda _: Permuted(), self.device, headers)
+
+    def _permute_chunks(
+        self, chunks: Sequence[TokenChunk], after: Tensor | None, timeline: Timeline
+    ) -> Permuted:
+        def show(combined: Combined) -> Combined:
+            if (observer := timeline.call.observer) is not None and observer.wants_tensors:
+                for chunk, reply in zip(chunks, combined.results, strict=False):
+                    observer.see(DISPATCH, "input", chunk.tensors[0], chunk.expert)
+                    observer.see(COMBINE, "output", reply.tensors[0], chunk.expert)
+            return combined
+
+        settings = CallSettings.now(chunks[0].tensors[0].device) if chunks else None
+        return self.in_chunks(settings, chunks, after, show, self.tensor is not None)
+
+    def in_chunks(
         self,
-        timeline: Timeline,
         settings: CallSettings | None,
-        outgoing: Sequence[TokenChunk],
-        after: Tensor | None = None,
-        *,
-        is_split: bool = False,
-    ) -> CombineResult:
-        """`is_split` says that tensor-parallel ranks have divided the tokens already."""
-        if self.tensor is not None and not is_split:
-            run = functools.partial(self.exchange_chunks, timeline, settings, is_split=True)
-            return self.tensor.deal_chunks(outgoing, self.channel.size, after, run)
-        call, counts = None, None
-        if settings is not None:
-            kinds, counts = describe_chunks(outgoing, self.channel.size)
-            travels = any(chunk.peer != self.channel.rank for chunk in outgoing)
-            call = Call(settings, Way.CHUNKS, kinds=kinds, travels=travels)
-        tensors = [tensor for chunk in outgoing for tensor in chunk.tensors]
-        agreement = self.agree(timeline, self._device(settings, outgoing), call, tensors, counts)
-        if not agreement.calls:
-            exchange = agreement.exchange
-            anchor = exchange.idle_anchor() if exchange.backward and after is None else after
-            return CombineResult([], anchor, anyone=False)
-        return self.take_part(agreement, outgoing, after)
+        chunks: Sequence[TokenChunk],
+        after: Tensor | None,
+        unpermute: Callable[[Combined], Combined],
+        deals: bool,
+    ) -> Permuted:
+        """`deals` says that tensor-parallel ranks have yet to divide the chunks."""
+        gather = None
+        if self.tensor is not None and deals:
+            chunks, after, gather = self.tensor.deal_chunks(chunks, self.channel.size, after)
+        tensors = [tensor for chunk in chunks for tensor in chunk.tensors]
+        finish = unpermute if gather is None else lambda own: unpermute(gather(own))
+        return Permuted(Way.CHUNKS, settings, chunks, tensors, after, finish)
 
     def tell_listeners(self, anchor: Tensor | None) -> None:
         for listener in self.listeners:
             listener.exchanged(anchor)
 
-    def agree(
-        self,
-        timeline: Timeline,
-        device: torch.device,
-        call: Call | None,
-        tensors: Sequence[Tensor],
-        counts: Sequence[Sequence[int]] | None,
-        payload: bytes | bytearray = b"",
-        wanted_room: int = 0,
-    ) -> Agreement:
-        """The header collective. Only a rank that sent a payload can get a mixed agreement."""
+    def count(self, served: Iterable[tuple[int, int]]) -> None:
+        """Takes pairs of a local expert's number and its tokens."""
+        if not is_in_backward():
+            for number, tokens in served:
+                self.tokens_per_expert[number] += tokens
+
+    @property
+    def device(self) -> torch.device:
+        some = next(self.weights.module.parameters(), None)
+        return torch.device("cpu") if some is None else some.device
+
+    def _announce(self, permuted: Permuted, timeline: Timeline) -> GroupHeaders:
+        """The header collective."""
+        channel, (call, counts, payload) = self.channel, Announcement()
+        if permuted.settings is not None:
+            call, counts, payload = self.dispatchers[permuted.way].announce(
+                permuted.settings, permuted.tokens, channel.rank, channel.size
+            )
         timeline.enter(WAIT)
         if is_in_dual_level():
-            self._refuse_tangents(tensors)
+            self._refuse_tangents(permuted.tensors)
         recording = torch.is_grad_enabled()
         # A trainable router counts too: checkpointing repeats the exchange for its sake, on the
         # ranks that had rows, and the others must do the same.
@@ -206,32 +211,14 @@ class ExpertSet(abc.ABC):
             or any(p.requires_grad for block in self.blocks for p in block.parameters())
         )
         details = CallHeader(call, recording, self.weights.module.training, self.stamp)
-        wanted_room = NO_PAYLOADS if backward else wanted_room
-        header = Header(FORWARD, self.block, 0, backward, None, details, payload, wanted_room)
-        while True:
-            agreement = self._agreement(
-                self.channel.sync_header(header, None, counts), timeline, device
-            )
-            if payload or not agreement.is_mixed:
-                return agreement
+        room = NO_PAYLOADS if backward else permuted.room
+        header = Header(FORWARD, self.block, 0, backward, None, details, payload, room)
+        return channel.sync_header(header, None, counts)
 
-    def assist(self, headers: GroupHeaders) -> None:
-        device = self._device(None, ())
-        with torch.no_grad(), self.boundary.launch("forward", device) as call:
-            agreement = self._agreement(headers, Timeline(self.boundary, call), device)
-            if agreement.calls and not agreement.is_mixed:
-                caller: Any = next(filter(None, headers.headers))
-                with _in_mode(self.weights.module, caller.details.training):
-                    self.take_part(agreement, (), None)
-
-    def _agreement(
-        self, headers: GroupHeaders, timeline: Timeline, device: torch.device
-    ) -> Agreement:
-        present: list[Any] = [header for header in headers.headers if header is not None]
-        # Equal headers arrive as one object, which saves comparing one for every rank.
-        stated: list[CallHeader] = list({id(h.details): h.details for h in present}.values())
+    def _agree(self, headers: GroupHeaders, timeline: Timeline, device: torch.device) -> Exchange:
+        stated = _details_of(headers)
         calls = [each.call for each in stated if each.call is not None]
-        backward = any(header.backward for header in present)
+        backward, result = any(header and header.backward for header in headers.headers), None
         if calls:
             check_agreement(self.label, stated, backward)
             if device.type != calls[0].settings.device:  # This rank has no weights to go by.
@@ -240,65 +227,23 @@ class ExpertSet(abc.ABC):
             self.channel.exchanges += 1
             if any(each.stamp for each in stated):
                 everyone: Sequence[Any] = headers.headers
-                self.checks.compare_settings(
-                    [header and header.details.stamp for header in everyone]
-                )
-        exchange = Exchange(
+                self.checks.compare_settings([each and each.details.stamp for each in everyone])
+            result = self.result_of(calls[0].settings, backward)
+        return Exchange(
             self.channel,
             self.label,
             self.block,
             self.channel.exchanges,
             device,
+            self.placement,
+            headers,
+            calls,
+            result,
             backward,
             self.before_backward,
             self._backward_checks,
             timeline,
         )
-        return Agreement(exchange, calls, headers)
-
-    def take_part(
-        self, agreement: Agreement, outgoing: Sequence[TokenChunk], after: Tensor | None
-    ) -> CombineResult:
-        exchange, headers = agreement.exchange, agreement.headers
-        everyone: Sequence[Any] = headers.headers
-        incoming = [
-            spec
-            for peer, (header, line) in enumerate(zip(everyone, headers.counts, strict=True))
-            if line
-            for spec in read_chunks(peer, header.details.call.kinds, line)
-        ]
-        self.count([self.counts_of(spec.expert, spec.rows) for spec in incoming])
-        if (observer := exchange.timeline.call.observer) is not None:
-            observer.note(exchange.serial, self._loads_of(outgoing))
-        chunks = Chunks(
-            outgoing,
-            incoming,
-            travels=any(call.travels for call in agreement.calls),
-            serve=functools.partial(self._serve_on, agreement.settings, exchange.timeline),
-            replies=self.predict(agreement, outgoing),
-        )
-        return self.executor.run(exchange, chunks, after)
-
-    def counts_of(self, expert: int | None, tokens: int) -> list[int]:
-        """By local expert, for a chunk that is served here."""
-        held = len(self.tokens_per_expert)
-        if expert is None:
-            return [tokens // held] * held
-        counts = [0] * held
-        counts[self.placement.local_numbers[expert]] = tokens
-        return counts
-
-    def count(self, served: Sequence[Sequence[int]]) -> None:
-        if not is_in_backward():
-            self.tokens_per_expert = [*map(sum, zip(self.tokens_per_expert, *served, strict=True))]
-
-    def _loads_of(self, outgoing: Sequence[TokenChunk]) -> list[int]:
-        loads = [0] * len(self.placement.owners)
-        for chunk in outgoing:
-            experts = self.placement.held[chunk.peer] if chunk.expert is None else [chunk.expert]
-            for expert in experts:
-                loads[expert] += chunk.rows // len(experts)
-        return loads
 
     def _refuse_tangents(self, tensors: Sequence[Tensor]) -> None:
         for tensor in (*tensors, *self.weights.module.parameters()):
@@ -314,17 +259,17 @@ class ExpertSet(abc.ABC):
         owners = tuple(ranks[owner] for owner in self.placement.owners)
         return LaunchGraph(self.name.removesuffix(inner).rstrip("."), STAGES, owners, ranks)
 
-    def _serve_on(
-        self, settings: CallSettings, timeline: Timeline, chunks: Sequence[TokenChunk]
-    ) -> list[Reply]:
-        with settings.applied():
-            return self.serve(settings, chunks, timeline) if chunks else []
 
-    def _device(
-        self, settings: CallSettings | None, outgoing: Sequence[TokenChunk]
-    ) -> torch.device:
-        own = outgoing[0].tensors[0] if outgoing else next(self.weights.module.parameters(), None)
-        return torch.device(settings.device if settings else "cpu") if own is None else own.device
+def _details_of(headers: GroupHeaders) -> list[CallHeader]:
+    """Equal ones arrive as one object, which saves comparing one for every rank."""
+    present: list[Any] = [header.details for header in headers.headers if header is not None]
+    return list({id(details): details for details in present}.values())
+
+
+def _is_mixed(headers: GroupHeaders) -> bool:
+    """Whether some ranks broadcast their tokens and others had too many. All then try again."""
+    ways = {each.call.way for each in _details_of(headers) if each.call is not None}
+    return Way.BROADCAST in ways and len(ways) > 1
 
 
 @contextlib.contextmanager

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import refusal
-from .exchange import ChunkSpec, Spec, TokenChunk
+from .packing import Spec
 
 
 class CallSettings(NamedTuple):
@@ -36,11 +35,11 @@ def _autocast_dtype(device: str) -> torch.dtype | None:
 
 
 class Way(enum.Enum):
-    """How tokens travel."""
+    """Which dispatcher takes the tokens."""
 
+    ALL_TO_ALL = enum.auto()
+    BROADCAST = enum.auto()
     CHUNKS = enum.auto()
-    BUFFER = enum.auto()
-    WITH_HEADER = enum.auto()
 
 
 class ChunkKind(NamedTuple):
@@ -81,35 +80,3 @@ def check_agreement(label: str, stated: Sequence[CallHeader], backward: bool) ->
     else:
         return
     raise refusal(label, f"the ranks {cause}", "Run the model the same way on every rank")
-
-
-def describe_chunks(
-    chunks: Sequence[TokenChunk], ranks: int
-) -> tuple[tuple[ChunkKind, ...], list[list[int]]]:
-    """Their kinds, and the numbers from which each rank can `read_chunks`."""
-    described = [(chunk, _kind_of(chunk)) for chunk in chunks]
-    kinds = {kind: at for at, kind in enumerate(dict.fromkeys(kind for _, kind in described))}
-    numbers: list[list[int]] = [[] for _ in range(ranks)]
-    for chunk, kind in described:
-        line = numbers[chunk.peer]
-        line += kinds[kind], -1 if chunk.expert is None else chunk.expert, chunk.rows
-        for tensor in chunk.tensors:
-            line += tensor.shape
-    return tuple(kinds), numbers
-
-
-def read_chunks(peer: int, kinds: Sequence[ChunkKind], line: Sequence[int]) -> Iterator[ChunkSpec]:
-    numbers = iter(line)
-    for at in numbers:
-        expert, rows = next(numbers), next(numbers)
-        specs = tuple(
-            Spec(tuple(itertools.islice(numbers, dimensions)), dtype, needs_grad)
-            for dimensions, dtype, needs_grad in kinds[at].tensors
-        )
-        yield ChunkSpec(peer, None if expert < 0 else expert, specs, rows, kinds[at].structure)
-
-
-def _kind_of(chunk: TokenChunk) -> ChunkKind:
-    recording = torch.is_grad_enabled()
-    tensors = tuple((t.dim(), t.dtype, t.requires_grad and recording) for t in chunk.tensors)
-    return ChunkKind(tensors, chunk.structure)

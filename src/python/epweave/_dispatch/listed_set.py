@@ -18,7 +18,8 @@ from .._compat.torch import submodules, version_of
 from .._errors import ExpertParallelError, refusal
 from .._probes.listed import is_watched
 from .._sharding.listed_weights import ListedWeights
-from .exchange import Reply, TokenChunk
+from .chunks import Reply, TokenChunk
+from .exchange import Exchange
 from .expert_set import ExpertSet
 from .headers import CallSettings
 from .structures import put_together, taken_apart
@@ -54,8 +55,7 @@ class ListedSet(ExpertSet):
         """Makes each call on its expert's rank, in one exchange. Collective."""
         with self.channel.sharing_errors(self.label):
             chunks = [self._chunk_of(*call) for call in calls]
-        settings = CallSettings.now(chunks[0].tensors[0].device) if chunks else None
-        replies, anchor, anyone = self.exchange(settings, chunks, after)
+        replies, anchor, anyone = self.exchange(chunks, after)
         results = [
             put_together(*reply) if reply.structure else reply.tensors[0] for reply in replies
         ]
@@ -78,15 +78,15 @@ class ListedSet(ExpertSet):
                 f"an expert {verb} something that cannot be sent to another rank ({error})",
                 "Use only tensors, plain values, and containers of them",
             ) from None
-        return Reply(tensors or (torch.empty(0, device=self._device(None, ())),), structure)
+        return Reply(tensors or (torch.empty(0, device=self.device),), structure)
 
-    def serve(
-        self, settings: CallSettings, chunks: Sequence[TokenChunk], timeline: Timeline
-    ) -> list[Reply]:
+    def run_experts(self, exchange: Exchange, tokens: Sequence[TokenChunk]) -> list[Reply]:
+        settings, timeline, chunks = exchange.settings, exchange.timeline, tokens
         groups: dict[int, list[int]] = {}
         for at, chunk in enumerate(chunks):
             assert chunk.expert is not None
             groups.setdefault(chunk.expert, []).append(at)
+            self.count([(self.placement.local_numbers[chunk.expert], chunk.rows)])
         outputs: dict[int, Reply] = {}
         for number, places in groups.items():
             served = [self._as_input(chunks[at]) for at in places]

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .exchange import Spec
-
 ALIGNMENT = 64  # Of tensors in a message. Some matrix kernels reject rows at an odd address.
+ROW_ALIGNMENT = 16  # Of packed rows. NCCL copies byte by byte from any other address.
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Spec:
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        return cls(tuple(tensor.shape), tensor.dtype, needs_grad)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def lay_out(specs: Sequence[Spec], device: torch.device) -> tuple[Tensor, list[Tensor]]:
@@ -42,9 +56,15 @@ def row_bytes(tensor: Tensor) -> Tensor:
     return rows.view(torch.uint8)
 
 
+def packed_width(used: int) -> int:
+    return used + -used % ROW_ALIGNMENT
+
+
 def pack_rows(columns: Sequence[Tensor]) -> Tensor:
-    """Joins tensors of one length side by side, so that a row's parts travel together."""
+    """Joins tensors of (R, ...) into bytes of (R, width), so that a row's parts travel together."""
     parts = [row_bytes(column) for column in columns]
+    if padding := -sum(part.shape[1] for part in parts) % ROW_ALIGNMENT:
+        parts.append(parts[0].new_zeros(len(parts[0]), padding))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -59,9 +79,10 @@ def bytes_of(buffer: Tensor) -> bytearray:
 def unpack_rows(buffer: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
     """Undoes `pack_rows`. Each tensor has memory of its own, and so a version of its own."""
     parts: Sequence[Tensor] = [buffer]
-    if len(specs) > 1:
+    widths = [spec.nbytes for spec in specs]
+    if widths != [buffer.shape[1]]:
         split: Any = torch.split_with_sizes_copy  # Torch's stubs know only its `out` form.
-        parts = split(buffer, [spec.nbytes for spec in specs], 1)
+        parts = split(buffer, [*widths, buffer.shape[1] - sum(widths)], 1)[:-1]
     return [
         part.view(-1).view(spec.dtype).view(len(buffer), *spec.shape).data
         for part, spec in zip(parts, specs, strict=True)

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .exchange import Chunks, ChunkSpec, Exchange, Reply, ReplySpec, Spec
+from .chunks import Chunks, ChunkSpec, Reply, ReplySpec
+from .exchange import Exchange
+from .packing import Spec
 from .timeline import COMBINE, WAIT
 from .transfer import Route, Traffic
 

@@ -22,10 +22,12 @@ from .._routing.routed import Routed
 from .._routing.signature import Arguments, Role
 from .anchors import anchored
 from .backward import first_order, new_anchor
-from .exchange import CombineResult, Reply, Spec, TokenChunk
-from .packing import lay_out, padded_bytes
+from .chunks import Reply, TokenChunk
+from .dispatcher import Combined
+from .packing import Spec, lay_out, padded_bytes
 
 Item = Sequence[Tensor]  # Tensors that stay together, and for which one reply comes back.
+Gather = Callable[[Combined], Combined]  # From the results of this rank's part to those of all.
 
 
 class TensorParallel:
@@ -34,12 +36,8 @@ class TensorParallel:
         self.label = label
 
     def deal_chunks(
-        self,
-        outgoing: Sequence[TokenChunk],
-        owners: int,
-        after: Tensor | None,
-        exchange: Callable[[Sequence[TokenChunk], Tensor | None], CombineResult],
-    ) -> CombineResult:
+        self, outgoing: Sequence[TokenChunk], owners: int, after: Tensor | None
+    ) -> tuple[list[TokenChunk], Tensor | None, Gather]:
         """Deals out whole chunks, which is right whatever the experts do with their rows."""
         # A chunk goes by way of its owner where that is one of these ranks, and so stays put.
         seen: Counter[int] = Counter()
@@ -47,43 +45,39 @@ class TensorParallel:
         for chunk in outgoing:
             takers.append((chunk.peer + seen[chunk.peer] * owners) % self.channel.size)
             seen[chunk.peer] += 1
-        taken = self._own(outgoing, takers)
-
-        def run(items: Sequence[Item], after: Tensor | None) -> CombineResult:
-            pairs = zip(taken, items, strict=True)
-            return exchange([chunk._replace(tensors=tuple(item)) for chunk, item in pairs], after)
-
         bound_for = [(chunk.peer, chunk.expert) for chunk in outgoing]
-        return self._share([chunk.tensors for chunk in outgoing], takers, bound_for, after, run)
+        items, after = self._split([chunk.tensors for chunk in outgoing], takers, bound_for, after)
+        pairs = zip(self._own(outgoing, takers), items, strict=True)
+        taken = [chunk._replace(tensors=tuple(item)) for chunk, item in pairs]
+
+        def gather(own: Combined) -> Combined:
+            return self._gather(own, takers, outgoing[0].tensors[0].device) if outgoing else own
+
+        return taken, after, gather
 
     def split_tokens(
-        self,
-        signature: Routed,
-        call: Arguments,
-        launch: Callable[[Arguments, Tensor | None], tuple[Tensor, Tensor | None]],
-    ) -> tuple[Tensor, Tensor | None]:
+        self, signature: Routed, call: Arguments
+    ) -> tuple[Arguments, Tensor | None, Gather]:
         """Splits a routed call by tokens, so that each token is gathered once and not per owner."""
         sent = [argument for argument in signature.arguments if argument.role is not Role.CONSTANT]
+        takers = range(self.channel.size)
+        pieces = [argument.flat(call).tensor_split(len(takers)) for argument in sent]
+        (item,), after = self._split(list(zip(*pieces, strict=True)), takers, None, None)
 
-        def run(items: Sequence[Item], after: Tensor | None) -> CombineResult:
-            part = {a.key: a.shaped(rows) for a, rows in zip(sent, items[0], strict=True)}
-            result, anchor = launch(call | part, after)
-            return CombineResult([Reply((result.flatten(0, signature.output.lead - 1),))], anchor)
+        def gather(own: Combined) -> Combined:
+            rows = own.results.flatten(0, signature.output.lead - 1)
+            replies, anchor, _ = self._gather(
+                Combined([Reply((rows,))], own.anchor), takers, rows.device
+            )
+            result = signature.like_tokens(call, torch.cat([each.tensors[0] for each in replies]))
+            return Combined(result if anchor is None else anchored(result, [anchor])[0], anchor)
 
-        pieces = [argument.flat(call).tensor_split(self.channel.size) for argument in sent]
-        items = list(zip(*pieces, strict=True))
-        replies, anchor, _ = self._share(items, range(self.channel.size), None, None, run)
-        result = signature.like_tokens(call, torch.cat([reply.tensors[0] for reply in replies]))
-        return result if anchor is None else anchored(result, [anchor])[0], anchor
+        part = {a.key: a.shaped(rows) for a, rows in zip(sent, item, strict=True)}
+        return call | part, after, gather
 
-    def _share(
-        self,
-        items: Sequence[Item],
-        takers: Sequence[int],
-        bound_for: object,
-        after: Tensor | None,
-        run: Callable[[Sequence[Item], Tensor | None], CombineResult],
-    ) -> CombineResult:
+    def _split(
+        self, items: Sequence[Item], takers: Sequence[int], bound_for: object, after: Tensor | None
+    ) -> tuple[list[Item], Tensor | None]:
         tensors = [tensor for item in items for tensor in item]
         self._check_alike(tensors, bound_for)
         owners = [taker for item, taker in zip(items, takers, strict=True) for _ in item]
@@ -95,13 +89,12 @@ class TensorParallel:
                 tensors[at] = tensor
         each = iter(tensors)
         items = [list(itertools.islice(each, len(item))) for item in items]
-        combined = run(self._own(items, takers), after)
-        if not items:
-            return combined
+        return self._own(items, takers), after
 
-        own = [tensor for reply in combined.replies for tensor in reply.tensors]
-        outline = [(len(reply.tensors), reply.structure) for reply in combined.replies]
-        gathered, outlines = self.gather("gather", own, tensors[0].device, outline)
+    def _gather(self, combined: Combined, takers: Sequence[int], device: torch.device) -> Combined:
+        own = [tensor for reply in combined.results for tensor in reply.tensors]
+        outline = [(len(reply.tensors), reply.structure) for reply in combined.results]
+        gathered, outlines = self.gather("gather", own, device, outline)
         anchor, *flat = _Gather.apply(self, gathered, combined.anchor, *own)
         each = iter(flat)
         by_rank = [
@@ -109,7 +102,7 @@ class TensorParallel:
             for theirs in outlines
         ]
         replies = [next(by_rank[taker]) for taker in takers]
-        return CombineResult(replies, anchor if anchor.requires_grad else None)
+        return Combined(replies, anchor if anchor.requires_grad else None)
 
     def _own(self, values: Sequence[Any], takers: Sequence[int]) -> list[Any]:
         pairs = zip(values, takers, strict=True)

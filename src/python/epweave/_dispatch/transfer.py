@@ -15,8 +15,8 @@ from torch import Tensor
 
 from .._ranks.channel import Header
 from .backward import OPPOSITE, first_order, going_back, new_anchor
-from .exchange import Exchange, Spec
-from .packing import lay_out, padded_bytes
+from .exchange import Exchange
+from .packing import Spec, lay_out, padded_bytes
 from .timeline import DISPATCH
 
 Specs = Sequence[tuple[int, Spec]]

@@ -46,7 +46,8 @@ def through_slices(
         counts = [permutation.counts[rank] for permutation in sent]
         if any(line[0] for line in counts):
             columns = [torch.cat([c[rank] for c in column]) for column in zip(*parts, strict=True)]
-            rows = signature.run_local_experts(columns, counts, placement, rank, run)
+            arguments, finish = signature.local_call(columns, counts, placement, rank)
+            rows = finish(run(arguments))
             for result, part in zip(results, rows.split([n[0] for n in counts]), strict=True):
                 result.append(part)
     return [p.unpermute(torch.cat(result)) for p, result in zip(sent, results, strict=True)]

@@ -17,6 +17,7 @@ from .signature import (
     Arguments,
     CallSignature,
     Counts,
+    LocalCall,
     Origins,
     Output,
     Permutation,
@@ -80,13 +81,14 @@ class ExpertMajor(CallSignature):
         columns = [argument.flat(call) for argument in self.having(Role.TOKEN)]
         return by_rank(columns, [each] * self.experts, placement, finish, by_expert=False)
 
-    def run_local_experts(
-        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
-    ) -> Tensor:
+    def local_call(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> LocalCall:
         moved, held = by_local_expert(counts, columns[0].device), len(placement.held[rank])
         pairs = zip(self.having(Role.TOKEN), columns, strict=True)
         call = self.constants() | {a.key: a.shaped(moved.apply(rows), held) for a, rows in pairs}
-        return moved.undo(run(call).reshape(len(columns[0]), *self.output.tail))
+        shape = len(columns[0]), *self.output.tail
+        return LocalCall(call, lambda result: moved.undo(result.reshape(shape)))
 
 
 @dataclass(frozen=True)
@@ -153,14 +155,16 @@ class Broadcast(CallSignature):
         counts = [[tokens * bool(held), *[tokens] * len(held)] for held in placement.held]
         return Permutation(tuple(columns), counts, False, unpermute)
 
-    def run_local_experts(
-        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
-    ) -> Tensor:
+    def local_call(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> LocalCall:
         held, call = len(placement.held[rank]), self.constants()
         for argument, value in zip(self.sent, columns, strict=True):
             own = value[..., :held] if argument.role is Role.COLUMN else value
             call[argument.key] = argument.shaped(own.contiguous())
-        result = run(call)
+        return LocalCall(call, functools.partial(self._as_rows, placement, held))
+
+    def _as_rows(self, placement: Placement, held: int, result: Tensor) -> Tensor:
         if self.output.layout == _EXPERTS_FIRST:
             result = result.movedim(0, self.output.lead)
         result = result.flatten(0, self.output.lead - 1)

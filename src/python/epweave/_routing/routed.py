@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from .signature import (
     Arguments,
     CallSignature,
     Counts,
+    LocalCall,
     Origins,
     Output,
     Permutation,
@@ -119,6 +120,7 @@ class Routed(CallSignature):
         return (replace(self, output=output, unmasked=tuple(unmasked)) for output in outputs)
 
     def permute(self, call: Arguments, placement: Placement, per_expert: bool) -> Permutation:
+        """From T tokens to S rows: the index as (S, k), then each of `sent` as (S, ...)."""
         index = self._index_of(call)
         tokens, tables = len(index), _tables(placement, index.device)
         known = self._known(index)
@@ -163,19 +165,18 @@ class Routed(CallSignature):
         """Whether a rank's tokens can go to every rank as they are, without being counted."""
         return not (self.output.layout or self.having(Role.COLUMN))
 
-    def unpermuted(self, call: Arguments) -> list[Tensor]:
-        """The columns that `permute` would send, with one row for each token."""
+    def for_every_rank(self, call: Arguments, ranks: int) -> Permutation:
+        """The columns of `permute` as (T, ...), uncounted. Results come as (ranks * T, ...)."""
         index = self._index_of(call)
-        return [index] + [
+        columns = (
             a.flat(call).reshape(index.shape) if a.role is Role.SLOT else a.flat(call)
             for a in self.sent
-        ]
+        )
 
-    def tokens_per_expert(self, index: Iterable[int]) -> list[int]:
-        loads, last = [0] * self.experts, self.experts - 1
-        for number in index:
-            loads[number if 0 <= number <= last else last] += 1
-        return loads
+        def unpermute(rows: Tensor) -> Tensor:
+            return self.like_tokens(call, rows.unflatten(0, (ranks, -1)).sum(0, dtype=rows.dtype))
+
+        return Permutation((index, *columns), (), False, unpermute)
 
     def out_of_range(self, *numbers: int) -> tuple[int, ...]:
         return tuple(number for number in numbers if not 0 <= number < self.experts)
@@ -213,9 +214,9 @@ class Routed(CallSignature):
             choices = choices.unflatten(0, (len(row_map.offsets), self.top_k))
         return self.like_tokens(call, choices)
 
-    def run_local_experts(
-        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
-    ) -> Tensor:
+    def local_call(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> LocalCall:
         index, *values = columns
         tables, choices = _tables(placement, index.device), index.flatten()
         known = self._known(choices)
@@ -231,12 +232,10 @@ class Routed(CallSignature):
         local = tables.numbers[known]
         renumbered = torch.where(choices < 0, choices, local + choices - known)
         own = LocalChoices(mine, row_map, local, renumbered)
-        return self.run_choices(values, own, len(placement.held[rank]), run)
+        return self.call_for_choices(values, own, len(placement.held[rank]))
 
-    def run_choices(
-        self, values: Sequence[Tensor], own: LocalChoices, held: int, run: Run
-    ) -> Tensor:
-        """Calls the module as top-1, with a row for each choice, and sums each token's rows."""
+    def call_for_choices(self, values: Sequence[Tensor], own: LocalChoices, held: int) -> LocalCall:
+        """A top-1 call with a row for each of C choices. (C, ...) is then summed to (R, ...)."""
         call = self.constants()
         for argument, sent in zip(self.sent, values, strict=True):
             if argument.role is Role.TOKEN:
@@ -254,8 +253,12 @@ class Routed(CallSignature):
         # The last expert is the cheapest filler: identities come last.
         index = self._as_choices(own.renumbered.to(self.index.dtype), filler=held - 1)
         call[self.index.key] = self.index.shaped(index)
-        result = run(call).reshape(len(own.renumbered), *self.output.tail)
-        return result if own.row_map is None else own.row_map.reduce(result)
+
+        def finish(result: Tensor) -> Tensor:
+            result = result.reshape(len(own.renumbered), *self.output.tail)
+            return result if own.row_map is None else own.row_map.reduce(result)
+
+        return LocalCall(call, finish)
 
     def origins(
         self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int

@@ -74,11 +74,18 @@ _UNKNOWN = Output(torch.float32, 1, ())
 
 
 class Permutation(NamedTuple):
-    columns: tuple[Tensor, ...]  # The rows to send, in order of rank.
+    columns: tuple[Tensor, ...]  # Each is (S, ...): the rows to send, in order of rank.
     counts: Counts
     by_expert: bool  # Whether each rank's rows are in order of expert, and can run apart.
-    unpermute: Callable[[Tensor], Tensor]  # From a result for each row to the call's result.
+    unpermute: Callable[[Tensor], Tensor]  # From a result for each row, (S, ...), to the call's.
     out_of_range: tuple[int, ...] = ()  # The extreme indices that name no expert.
+
+
+class LocalCall(NamedTuple):
+    """How the module is called on the rows that have arrived at a rank."""
+
+    arguments: Arguments
+    finish: Callable[[Tensor], Tensor]  # From the module's result to (R, ...): one for each row.
 
 
 @dataclass(frozen=True)
@@ -108,13 +115,13 @@ class CallSignature(abc.ABC):
         """`per_expert` asks for rows that can run one expert at a time, where that is possible."""
 
     @abc.abstractmethod
-    def run_local_experts(
-        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
-    ) -> Tensor:
-        """Gives a result for each row that arrived. `counts` has a line for each sender."""
+    def local_call(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> LocalCall:
+        """`columns` are (R, ...), as they arrived, and `counts` has a line for each sender."""
 
     def result_shape(self, placement: Placement) -> tuple[int, ...]:
-        """Of one row of what `run_local_experts` gives."""
+        """Of one row of what a `LocalCall` finishes with."""
         return self.output.tail
 
     def origins(
@@ -181,6 +188,11 @@ class CallSignature(abc.ABC):
         if self.output.lead == 1:
             return rows
         return rows.unflatten(0, call[self.x].shape[: self.output.lead])
+
+
+def args_and_kwargs(call: Arguments) -> tuple[list[Any], dict[str, Any]]:
+    args = [call[key] for key in sorted(key for key in call if isinstance(key, int))]
+    return args, {key: value for key, value in call.items() if isinstance(key, str)}
 
 
 def is_hidden(value: Any) -> bool:

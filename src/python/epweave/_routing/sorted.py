@@ -18,6 +18,7 @@ from .signature import (
     Arguments,
     CallSignature,
     Counts,
+    LocalCall,
     Permutation,
     Role,
     Run,
@@ -70,16 +71,16 @@ class Sorted(CallSignature):
         columns = [call[argument.key] for argument in self.having(Role.TOKEN)]
         return by_rank(columns, counts, placement, lambda rows: rows, by_expert=True)
 
-    def run_local_experts(
-        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int, run: Run
-    ) -> Tensor:
+    def local_call(
+        self, columns: Sequence[Tensor], counts: Counts, placement: Placement, rank: int
+    ) -> LocalCall:
         device = columns[0].device
         moved = by_local_expert(counts, device)
         tokens_per_expert = [sum(slot) for slot in zip(*counts, strict=True)][1:]
         call = self.constants() | {self.counter.key: self._encode(tokens_per_expert, device)}
         keys = (argument.key for argument in self.having(Role.TOKEN))
         call.update(zip(keys, map(moved.apply, columns), strict=True))
-        return moved.undo(run(call))
+        return LocalCall(call, moved.undo)
 
     def _encode(self, counts: list[int], device: torch.device) -> Any:
         counter = self.counter

@@ -17,11 +17,11 @@ from .._boundary.declared import Declared
 from .._compat.torch import submodules
 from .._compat.transformers import is_model
 from .._compat.versions import check_versions
-from .._dispatch.collective import CollectiveExecutor
-from .._dispatch.exchange import Executor
+from .._dispatch.chunks import ChunkDispatcher
+from .._dispatch.collective import CollectiveDispatcher
 from .._dispatch.expert_set import ExpertSet
 from .._dispatch.listed_set import ListedSet
-from .._dispatch.scheduled.executor import ScheduledExecutor
+from .._dispatch.scheduled.dispatcher import ScheduledDispatcher
 from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
 from .._guards.generation import serve_until_all_finish
@@ -48,9 +48,9 @@ Model = TypeVar("Model", bound=nn.Module)
 Placer = Callable[[FoundSet, int], Placement]  # From a set and the expert group's size.
 
 # Each expert set gets an executor of its own.
-EXECUTORS: dict[str, Callable[[], Executor]] = {
-    "collective": CollectiveExecutor,
-    "scheduled": ScheduledExecutor,
+EXECUTORS: dict[str, Callable[[], ChunkDispatcher]] = {
+    "collective": CollectiveDispatcher,
+    "scheduled": ScheduledDispatcher,
 }
 
 
@@ -150,7 +150,9 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     return model
 
 
-def _expert_set(f: FoundSet, placement: Placement, layout: Layout, executor: Executor) -> ExpertSet:
+def _expert_set(
+    f: FoundSet, placement: Placement, layout: Layout, executor: ChunkDispatcher
+) -> ExpertSet:
     tensor = None if layout.sequence_parallel else layout.tensor
     parts = f.name, f.weights, placement, layout.channel, executor, tensor
     return ListedSet(*parts) if f.is_listed else StackedSet(f.kind, *parts)

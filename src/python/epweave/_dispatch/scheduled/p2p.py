@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._ranks.channel import Header
-from ..exchange import Exchange, Spec
-from ..packing import lay_out, row_bytes
+from ..exchange import Exchange
+from ..packing import Spec, lay_out, row_bytes
 
 _TAG = 0xE9  # One for all: messages pair up by order, as they must under NCCL.
 

@@ -19,7 +19,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..exchange import Exchange, Spec
+from ..exchange import Exchange
+from ..packing import Spec
 from ..timeline import COMBINE, COMPUTE, DISPATCH, WAIT
 from .image import COMBINE_FILL, DISPATCH_FILL, NONE, RuntimeConfig, Task
 from .p2p import Batch

@@ -8,29 +8,22 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._ranks.frames import NO_PAYLOADS
-from .._ranks.placement import Placement
 from .._routing.routed import LocalChoices, Routed
 from .._routing.rows import RowMap
-from .._routing.signature import Arguments, CallSignature
-from .exchange import Spec
-from .packing import bytes_of, pack_rows, unpack_rows
+from .._routing.signature import Arguments, CallSignature, Permutation
+from .all_to_all import AllToAllDispatcher, DispatchMetadata, Splits
+from .dispatcher import Announcement, Batch, Rows
+from .exchange import Exchange
+from .headers import Call, CallSettings, Way
+from .packing import bytes_of, pack_rows, packed_width, row_spec, unpack_rows
 
 _MOST_BYTES = 1 << 17  # That a rank sends to all ranks together.
 _MOST_CHOICES = 512  # That a rank must look at.
-
-
-class Arrived(NamedTuple):
-    columns: list[Tensor]
-    counts: list[list[int]]
-    choices: LocalChoices
-    indices: list[list[int]]  # By sender.
-    out_of_range: tuple[int, ...]
 
 
 def room_for(signature: CallSignature, call: Arguments, ranks: int) -> int:
@@ -38,24 +31,38 @@ def room_for(signature: CallSignature, call: Arguments, ranks: int) -> int:
     if ranks == 1 or not (isinstance(signature, Routed) and signature.may_broadcast):
         return 0
     choices = call[signature.index.key].numel()
-    size = choices * 8 + sum(call[argument.key].nbytes for argument in signature.sent)
+    tokens = choices // signature.top_k
+    used = choices * 8 + sum(call[argument.key].nbytes for argument in signature.sent)
+    size = tokens and tokens * packed_width(used // tokens)
     is_small = size * ranks <= _MOST_BYTES and choices * ranks <= _MOST_CHOICES
     return size if is_small and not torch.is_grad_enabled() else NO_PAYLOADS
 
 
-def payload_of(columns: Sequence[Tensor]) -> bytearray:
-    return bytes_of(pack_rows(columns))  # The one host synchronisation.
+class BroadcastDispatcher(AllToAllDispatcher):
+    way = Way.BROADCAST
+
+    def announce(
+        self, settings: CallSettings, tokens: Permutation, rank: int, ranks: int
+    ) -> Announcement:
+        call = Call(settings, self.way, tuple(map(row_spec, tokens.columns)))
+        return Announcement(call, None, bytes_of(pack_rows(tokens.columns)))  # A host sync.
+
+    def dispatch(
+        self, exchange: Exchange, tokens: Permutation | None, after: Tensor | None
+    ) -> tuple[list[Batch], DispatchMetadata]:
+        """Every rank's (T, ...) is here already, and `combine` will give (ranks * T, ...)."""
+        rows = _read(exchange, [each.payload if each else b"" for each in exchange.headers.headers])
+        batch, received = Batch(rows), Splits.of(rows.counts)
+        sent = [received.rows[exchange.channel.rank]] * exchange.channel.size
+        most = max(received.rows)
+        return [batch], DispatchMetadata(exchange, batch, Splits(sent, sent), received, after, most)
 
 
-def read(
-    signature: Routed,
-    payloads: Sequence[bytes | bytearray],
-    specs: Sequence[Spec],
-    placement: Placement,
-    rank: int,
-    device: torch.device,
-) -> Arrived:
-    width, top_k = sum(spec.nbytes for spec in specs), signature.top_k
+def _read(exchange: Exchange, payloads: Sequence[bytes | bytearray]) -> Rows:
+    signature, specs = exchange.settings.signature, exchange.calls[0].columns
+    assert isinstance(signature, Routed)
+    placement, rank, device = exchange.placement, exchange.channel.rank, exchange.device
+    width, top_k = packed_width(sum(spec.nbytes for spec in specs)), signature.top_k
     row = struct.Struct(f"={top_k}q{width - 8 * top_k}x")
     indices = [[n for token in row.iter_unpack(payload) for n in token] for payload in payloads]
     counts = [[len(index) // top_k, *[0] * len(placement.held[rank])] for index in indices]
@@ -81,12 +88,14 @@ def read(
     chosen, *row_map, own, index_of = numbers.split_with_sizes([len(each) for each in lists])
     buffer = _tensor(bytearray().join(payloads), torch.uint8, device).view(-1, width)
     everyone = [number for index in indices for number in index]
-    return Arrived(
+    exchange.note_loads((n if 0 <= n <= last else last, 1) for n in indices[rank])
+    return Rows(
         unpack_rows(buffer, specs),
         counts,
-        LocalChoices(chosen, RowMap(*row_map), own, index_of),
-        indices,
-        signature.out_of_range(min(everyone), max(everyone)),
+        range(len(counts)),
+        choices=LocalChoices(chosen, RowMap(*row_map), own, index_of),
+        # Every rank has every index, so all come to the same verdict.
+        out_of_range=signature.out_of_range(min(everyone), max(everyone)),
     )
 
 

@@ -1,4 +1,4 @@
-"""The scheduled executor: one expert computes while others' rows arrive and return.
+"""One expert computes while others' rows arrive and return.
 
 The experts stay in the caller's autograd graph, so hooks, checkpointing and accumulation work as
 they do anywhere. Before, between and after them stand `_Step` nodes, chained by an anchor. Each
@@ -8,7 +8,7 @@ advances the forward pipeline by one expert, and in reverse advances the backwar
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,16 +21,10 @@ from ..._errors import refusal
 from ..._ranks.channel import Channel
 from ..._ranks.placement import Placement
 from ..backward import first_order, new_anchor
-from ..exchange import (
-    Chunks,
-    ChunkSpec,
-    CombineResult,
-    Exchange,
-    Reply,
-    ReplySpec,
-    Spec,
-    TokenChunk,
-)
+from ..chunks import ChunkDispatcher, Chunks, ChunkSpec, Reply, ReplySpec, TokenChunk
+from ..dispatcher import Batch, Combined
+from ..exchange import Exchange
+from ..packing import Spec
 from ..replies import Guesses, announce, as_replies, combine_route, traffic_of, widest
 from ..timeline import WAIT, Untimed
 from .image import compile_graph
@@ -42,7 +36,16 @@ class Schedule(NamedTuple):
     backward: Program
 
 
-class ScheduledExecutor:
+class _Metadata(NamedTuple):
+    trip: _Trip
+    pipeline: PipelinedExchange
+    chunks: Chunks
+    # Filled in as the batches are taken:
+    replies: dict[int, Reply]  # This rank's experts', by place in `incoming`.
+    came: list[Tensor]  # The first tensor of each reply from another rank.
+
+
+class ScheduledDispatcher(ChunkDispatcher):
     per_expert = True
 
     def __init__(self) -> None:
@@ -59,8 +62,10 @@ class ScheduledExecutor:
         assert [*forward.compute_at] == [*reversed(backward.compute_at)], "autograd goes in reverse"
         return Schedule(forward, backward)
 
-    def run(self, exchange: Exchange, chunks: Chunks, after: Tensor | None) -> CombineResult:
-        me = exchange.channel.rank
+    def dispatch(
+        self, exchange: Exchange, tokens: Sequence[TokenChunk], after: Tensor | None
+    ) -> tuple[Iterator[Batch], _Metadata]:
+        me, chunks = exchange.channel.rank, Chunks.of(exchange, tokens)
         if not self._connected and exchange.device.type != "cpu":
             # NCCL needs every rank in a group's first call, and a batch may leave some out.
             dist.all_reduce(torch.zeros(1, device=exchange.device), group=exchange.channel.group)
@@ -73,9 +78,7 @@ class ScheduledExecutor:
         for place, spec in enumerate(chunks.incoming):
             expected[self._slot(spec.expert)].append((place, next(own) if spec.peer == me else -1))
         rows = [sum(chunks.incoming[place].rows for place, _ in entries) for entries in expected]
-        served = [spec for spec in chunks.incoming if spec.peer != me]
-        sent = [chunk.spec() for chunk in chunks.outgoing if chunk.peer != me]
-        transfers = self._transfers(exchange, served, sent)
+        transfers = self._transfers(exchange, *_travelling(chunks, me))
         if chunks.replies is not None:
             coming = (
                 r for r, c in zip(chunks.replies, chunks.outgoing, strict=True) if c.peer != me
@@ -85,33 +88,23 @@ class ScheduledExecutor:
         guessed = chunks.replies is None
         pipeline = PipelinedExchange(exchange, program, transfers, "reply", rows, guessed=guessed)
         trip = _Trip(exchange, pipeline, rows, after, guessed=guessed)
+        metadata = _Metadata(trip, pipeline, chunks, {}, [])
+        return _batches(metadata, [expected[t.local_expert] for t in program.computes]), metadata
 
-        replies: dict[int, Reply] = {}  # By place in `incoming`.
-        leaving = [t for chunk in chunks.outgoing if chunk.peer != me for t in chunk.tensors]
-        arrived = iter(trip.step(leaving))
-        for task in program.computes:
-            entries, batch = expected[task.local_expert], []
-            for place, at in entries:
-                spec = chunks.incoming[place]
-                tensors = itertools.islice(arrived, len(spec.specs))
-                batch.append(chunks.outgoing[at] if at >= 0 else spec.filled(tuple(tensors)))
-            places = (place for place, _ in entries)
-            replies.update(zip(places, _serve(chunks, pipeline, batch), strict=False))
-            returning = [replies.get(place) for place, at in entries if at < 0]
-            pipeline.has_more |= any(reply and reply.structure for reply in returning)
-            arrived = iter(trip.step([reply and reply.tensors[0] for reply in returning]))
-
-        if guessed:
-            self._learn(exchange, served, transfers.returning, own=False)
-            self._learn(exchange, sent, transfers.coming, own=True)
+    def combine(self, metadata: _Metadata) -> Combined:
+        """The pipeline has done that already, but for replies of more than one tensor."""
+        trip, pipeline, chunks, replies, arrived = metadata
+        exchange, me = trip.exchange, trip.exchange.channel.rank
+        if chunks.replies is None:
+            served, sent = _travelling(chunks, me)
+            self._learn(exchange, served, pipeline.transfers.returning, own=False)
+            self._learn(exchange, sent, pipeline.transfers.coming, own=True)
         came, anchor = [Reply((tensor,)) for tensor in arrived], trip.land()
         answers = [(spec.peer, replies[place]) for place, spec in enumerate(chunks.incoming)]
         if pipeline.has_more:
             came, anchor = _send_the_rest(exchange, chunks, answers, came, anchor)
         theirs, mine = iter(came), (reply for peer, reply in answers if peer == me)
-        return CombineResult(
-            [next(mine if c.peer == me else theirs) for c in chunks.outgoing], anchor
-        )
+        return Combined([next(mine if c.peer == me else theirs) for c in chunks.outgoing], anchor)
 
     def _slot(self, expert: int | None) -> int:
         return 0 if expert is None else self._slots[expert]  # None is for all experts at once.
@@ -143,16 +136,32 @@ class ScheduledExecutor:
             self._guesses.learn(exchange, chunk, ReplySpec((item.spec,)), own=own)
 
 
-def _serve(chunks: Chunks, pipeline: PipelinedExchange, batch: list[TokenChunk]) -> list[Reply]:
-    if chunks.replies is not None:
-        return chunks.serve(batch)
-    # The other ranks are waiting for this one's transfers, so an error must wait for the end.
-    if pipeline.error is None:
-        try:
-            return chunks.serve(batch)
-        except Exception as error:
-            pipeline.error = error
-    return []
+def _travelling(chunks: Chunks, me: int) -> tuple[list[ChunkSpec], list[ChunkSpec]]:
+    """Those that this rank serves for others, and those that it sends to them."""
+    served = [spec for spec in chunks.incoming if spec.peer != me]
+    return served, [chunk.spec() for chunk in chunks.outgoing if chunk.peer != me]
+
+
+def _batches(metadata: _Metadata, expected: Sequence[list[tuple[int, int]]]) -> Iterator[Batch]:
+    """One for each expert. Its results leave when the next is asked for."""
+    trip, pipeline, chunks, replies, came = metadata
+    me = trip.exchange.channel.rank
+    arrived = iter(trip.step([t for c in chunks.outgoing if c.peer != me for t in c.tensors]))
+    for entries in expected:
+        batch = Batch([], results=[])
+        for place, at in entries:
+            spec = chunks.incoming[place]
+            tensors = itertools.islice(arrived, len(spec.specs))
+            batch.tokens.append(chunks.outgoing[at] if at >= 0 else spec.filled(tuple(tensors)))
+        # The other ranks are waiting for this one's transfers, so an error must wait for the end.
+        if entries and pipeline.error is None:
+            yield batch
+            pipeline.error = batch.error
+        replies.update(zip((place for place, _ in entries), batch.results, strict=False))
+        returning = [replies.get(place) for place, at in entries if at < 0]
+        pipeline.has_more |= any(reply and reply.structure for reply in returning)
+        arrived = iter(trip.step([reply and reply.tensors[0] for reply in returning]))
+    came += arrived
 
 
 def _send_the_rest(
