@@ -53,6 +53,7 @@ cli_sources = files(
   'io/path_patterns.cpp',
   'io/paths.cpp',
   'io/platform.cpp',
+  'io/python.cpp',
   'io/replace_file.cpp',
   'io/thread_pool.cpp',
   'output/github_printer.cpp',

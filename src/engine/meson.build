@@ -4,4 +4,5 @@ library_sources += files(
   'notebook.cpp',
   'notebook_cells.cpp',
   'rewriter.cpp',
+  'signatures.cpp',
 )

@@ -12,53 +12,65 @@
 namespace epweave {
 namespace {
 
-constexpr std::size_t kMostLookalikes = 100;  // Each costs a pass over the cell.
+constexpr std::size_t kMostPasses = 100;  // Over one cell, to tell magics from lookalikes.
 
 bool lexes(std::string_view text) {
   try {
-    lex(text);
+    lex(concat("\n\n", text));  // So that the cell cannot declare an encoding.
     return true;
   } catch (const SourceError&) {
     return false;
   }
 }
 
-// The cell as Python, at the same offsets: IPython's own lines become comments. Nothing if it is in
-// another language, or if it cannot be read and defines nothing.
-std::optional<std::string> python_of(std::string text) {
+// At the same offsets, each of IPython's own lines becomes a name made of underscores.
+std::string without_magics(std::string text) {
+  static const RE2 line_magic(R"([%!?]|[\w., ]+= *[%!]|[\w.]+\?)");
+  std::size_t checked = 0;
+  std::size_t passes = 0;
+  bool continued = false;
+  for (std::size_t at = 0; at < text.size() && passes < kMostPasses; at = next_line(text, at)) {
+    const std::size_t end = line_end(text, at);
+    const std::size_t first = std::min(text.find_first_not_of(" \t", at), end);
+    if (!continued) {
+      if (!line_magic.Match(text, first, end, RE2::ANCHOR_START, nullptr, 0)) continue;
+      // Where no statement can stand, as within a string or brackets, such a line is Python.
+      const bool is_magic = lexes(concat(Span{checked, first}.of(text), '_'));
+      if (is_magic && first == at) {
+        checked = at;
+      } else {
+        ++passes;
+      }
+      if (!is_magic) continue;
+    }
+    const char filler = continued ? '#' : '_';
+    continued = end > first && text[end - 1] == '\\';
+    text.replace(first, end - first, end - first, filler);
+  }
+  return text;
+}
+
+// Nothing if the cell is in another language, or if it cannot be read and has no sign of a block.
+std::optional<std::string> python_of(const std::string& cell, const Transform& transform) {
   static const RE2 cell_magic(R"(\A\s*%%)");
   static const RE2 python_magic(
       R"(\A\s*%%((time|timeit|capture|prun|debug|python3?)\s|writefile .*\.py\s))");
-  static const RE2 line_magic(R"([%!?]|[\w., ]+= *[%!]|[\w.]+\?)");
-  static const RE2 definition(R"((?m)^(class|def) )");
-  if (RE2::PartialMatch(text, cell_magic) && !RE2::PartialMatch(text, python_magic))
+  static const RE2 definition(R"((?m)^\s*class \S+\s*[(:\[]|MethodType|_ep_format)");
+  if (RE2::PartialMatch(cell, cell_magic) && !RE2::PartialMatch(cell, python_magic))
     return std::nullopt;
-  std::size_t checked = 0;
-  std::size_t lookalikes = 0;
-  bool continued = false;
-  for (std::size_t at = 0; at < text.size() && lookalikes < kMostLookalikes;
-       at = next_line(text, at)) {
-    const std::size_t end = line_end(text, at);
-    if (!continued && !line_magic.Match(text, at, end, RE2::ANCHOR_START, nullptr, 0)) continue;
-    // Within a string or brackets, such a line is Python.
-    if (!lexes(Span{checked, at}.of(text))) {
-      ++lookalikes;
-      continue;
-    }
-    continued = end > at && text[end - 1] == '\\';
-    text.replace(at, end - at, end - at, '#');
-    checked = at;
-  }
-  if (!RE2::PartialMatch(text, definition) && !lexes(text)) return std::nullopt;
-  return text;
+  std::string text = without_magics(cell);
+  if (lexes(text)) return text;
+  // The transform passes over a text with no sign of experts, and fails on this one otherwise.
+  if (RE2::PartialMatch(text, definition) && transform(concat("\n\n", text)).failed()) return text;
+  return std::nullopt;
 }
 
 // The Python cells, joined.
 class Module {
  public:
-  explicit Module(std::string_view notebook) : cells_(code_cells_of(notebook)) {
+  Module(std::string_view notebook, const Transform& transform) : cells_(code_cells_of(notebook)) {
     for (const CodeCell& cell : cells_) {
-      const std::optional<std::string> python = python_of(cell.text());
+      const std::optional<std::string> python = python_of(cell.text(), transform);
       if (!python) continue;
       parts_.push_back({text_.size(), &cell});
       text_ += *python + '\n';
@@ -102,7 +114,7 @@ class Module {
 }  // namespace
 
 SourceOutcome transform_notebook(std::string_view notebook, const Transform& transform) {
-  const Module module(notebook);
+  const Module module(notebook, transform);
   const std::string& code = module.text();
   SourceOutcome outcome = transform(code);
 
@@ -119,12 +131,17 @@ SourceOutcome transform_notebook(std::string_view notebook, const Transform& tra
   const auto crosses_cells = [] {
     return Error(codes::kSelfCheck, "the change does not lie within the notebook's cells");
   };
+  static const RE2 masked_magic(R"((?m)^[ \t]+__+\r?$)");
   for (Edit& edit : outcome.edits) {
+    if (RE2::PartialMatch(edit.text, masked_magic)) {
+      throw Error(codes::kMethodShape, "a method that has to be copied holds a `%` or `!` line",
+                  lines.locate(module.in_notebook(edit.span.begin)));
+    }
     if (edit.span.begin < starts[2]) throw crosses_cells();
     edit = module.in_notebook(std::move(edit));
   }
   std::string result = apply_edits(notebook, outcome.edits);
-  if (Module(result).text() != outcome.text) throw crosses_cells();
+  if (Module(result, transform).text() != outcome.text) throw crosses_cells();
   outcome.text = std::move(result);
   return outcome;
 }

@@ -1,5 +1,7 @@
 #include "engine/notebook_cells.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <bit>
 #include <nlohmann/json.hpp>
@@ -19,15 +21,25 @@ std::size_t character_length(std::string_view text) {
 std::size_t unit_length(std::string_view text) {
   if (text.front() == '\\') {
     if (text[1] != 'u') return 2;
-    const bool pair = to_lower(text[2]) == 'd' && text[3] >= '8';
-    return pair ? 12 : 6;
+    static const RE2 pair(R"((?i)\\ud[89ab]..\\ud[c-f]..)");
+    return RE2::FullMatch(text.substr(0, 12), pair) ? 12 : 6;
   }
   return character_length(text);
 }
 
 std::string decoded(std::string_view spelled) {
   if (spelled.find('\\') == std::string_view::npos) return std::string(spelled);
-  return nlohmann::json::parse(concat('"', spelled, '"')).get<std::string>();
+  const auto value = nlohmann::json::parse(concat('"', spelled, '"'), nullptr, false);
+  return value.is_string() ? value.get<std::string>() : "\uFFFD";
+}
+
+// Jupyter writes with Python's json, which allows NaN, infinities and half a surrogate pair.
+bool is_json(std::string text) {
+  static const RE2 number("NaN|-?Infinity", RE2::Latin1);
+  static const RE2 surrogate(R"(\\u[dD])", RE2::Latin1);
+  RE2::GlobalReplace(&text, number, "[]");
+  RE2::GlobalReplace(&text, surrogate, R"(\\u0)");
+  return text.find('\0') == std::string::npos && nlohmann::json::accept(text);
 }
 
 // Steps through JSON that is known to be valid. nlohmann does not tell where a value lies.
@@ -147,7 +159,7 @@ Edit CodeCell::in_notebook(const Edit& edit) const {
 }
 
 std::vector<CodeCell> code_cells_of(std::string_view notebook) {
-  if (!nlohmann::json::accept(notebook) || notebook.find('\0') != std::string_view::npos) {
+  if (!is_json(std::string(notebook))) {
     throw Error(codes::kBadNotebook, "this is not JSON in UTF-8");
   }
   std::vector<CodeCell> cells;

@@ -6,6 +6,7 @@
 #include "contract/error.h"
 #include "engine/conflicts.h"
 #include "engine/file_pass.h"
+#include "engine/signatures.h"
 #include "rewrite/source_format.h"
 #include "syntax/encoding.h"
 #include "text/word_search.h"
@@ -47,8 +48,14 @@ SourceOutcome run_pass(std::string_view source, const RuleSet& rules, const Rewr
            source.find(name.substr(name.rfind('.') + 1)) != std::string_view::npos;
   });
   if (!asked_for && !passes_prefilter(source, rules, direction)) return {};
-  const Transform transform = [&](std::string_view text) {
+  const Transform as_it_is = [&](std::string_view text) {
     return run_checked(text, rules, options, direction, requests);
+  };
+  const Transform transform = [&](std::string_view text) {
+    SourceOutcome outcome = as_it_is(text);
+    if (std::ranges::count(outcome.blocks, BlockState::kEdited, &BlockSummary::state) == 0)
+      return outcome;
+    return transform_with_signatures_carried(text, as_it_is).value_or(std::move(outcome));
   };
   SourceOutcome outcome = transform(source);
   // A file that could be read has no conflict, whatever its strings hold.

@@ -120,6 +120,26 @@ Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper*
   return head_intact && body_intact ? Freshness::kStale : Freshness::kEdited;
 }
 
+void carry_head(const SourceIndex& index, const Split& split, std::vector<Edit>& edits) {
+  const FunctionInfo& from = *split.wrapper;
+  const FunctionInfo& to = *split.original;
+  const Marker marker = split.marker.value_or(Marker());
+  const FunctionForm form = form_of(index, from);
+  const FunctionForm original = form_of(index, to);
+  if (form.head.matches(original.head) || original.head.fingerprint() != marker.head ||
+      !copied_comments(form.body, original.body, marker.body) ||
+      (from.docstring == nullptr) != (to.docstring == nullptr) ||
+      to.definition->end_line == to.definition->header_line + 1) {
+    return;
+  }
+  const auto signature = [&](const FunctionInfo& function) {
+    return Span{function.definition->name_span.end, def_line(index, function).whole.end};
+  };
+  edits.push_back({signature(to), std::string(signature(from).of(index.source()))});
+  if (from.docstring == nullptr) return;
+  edits.push_back({to.docstring->span, std::string(from.docstring->span.of(index.source()))});
+}
+
 Edit split_function(const SourceIndex& index, const FunctionInfo& function, const Wrapper& wrapper,
                     std::string_view new_name) {
   const std::string_view source = index.source();

@@ -32,6 +32,10 @@ enum class Freshness : std::uint8_t {
 // `fresh` is null when no wrapper can or should be generated now.
 Freshness freshness(const SourceIndex& index, const Split& split, const Wrapper* fresh);
 
+// Gives the original the wrapper's signature and docstring, if nothing else has changed in the
+// wrapper, and those have not in the original.
+void carry_head(const SourceIndex& index, const Split& split, std::vector<Edit>& edits);
+
 // Puts the wrapper between the function's decorators and its `def`, and renames the function. Only
 // lines are added, unless the body stands on the `def` line.
 Edit split_function(const SourceIndex& index, const FunctionInfo& function, const Wrapper& wrapper,

@@ -14,6 +14,12 @@
 namespace epweave {
 namespace {
 
+// Any encoding but UTF-8 costs a call of Python.
+std::string encoding_for(std::string_view text, const SourceIndex& file) {
+  const bool is_ascii = std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; });
+  return is_ascii ? "utf-8" : declared_encoding(file.source());
+}
+
 constexpr std::string_view kTypeIgnore = "#type:ignore";
 constexpr auto kToolWords = std::to_array<std::string_view>(
     {kTypeIgnore, "#noqa",         "#pragma:",    "#pragmano", "#pyright:", "#pylint:",
@@ -170,8 +176,7 @@ Pieces without_own_pragmas(Pieces pieces) {
 
 Draft::Draft(const SourceIndex& file, std::string_view text)
     : indented_(text.starts_with(' ') || text.starts_with('\t')),
-      prelude_(
-          concat("# coding: ", declared_encoding(file.source()), indented_ ? "\nif 1:\n" : "\n")),
+      prelude_(concat("# coding: ", encoding_for(text, file), indented_ ? "\nif 1:\n" : "\n")),
       source_(concat(prelude_, text)),
       index_(source_) {}
 

@@ -10,6 +10,8 @@ inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kFileBytes = 64 * kKiB * kKiB;
 inline constexpr std::size_t kIndentLevels = 100;   // As in CPython.
 inline constexpr std::size_t kBracketLevels = 200;  // As in CPython.
+// Statements, comments, strings of several lines and unpacking stars: of each, in one file.
+inline constexpr std::size_t kListedParts = 1'000'000;
 
 // The rest apply only to definitions that are parsed.
 inline constexpr std::size_t kParsedBytes = 4 * kKiB * kKiB;

@@ -112,6 +112,15 @@ class Lexer {
     at_ = end;
   }
 
+  template <typename Part>
+  void list(std::vector<Part>& parts, const Part& part, std::string_view what) const {
+    if (parts.size() == limits::kListedParts) {
+      throw SourceError(codes::kLimit, at_,
+                        concat("the file has more than ", limits::kListedParts, ' ', what));
+    }
+    parts.push_back(part);
+  }
+
   void logical_line() {
     const std::size_t begin = at_;
     reject_conflict_marker();
@@ -134,7 +143,8 @@ class Lexer {
     }
     if (!has_code) return;
     const Span code{first, code_end_};
-    out_.lines.push_back({{begin, at_}, code, indentation_.add(indent, code.of(out_.masked))});
+    list(out_.lines, {{begin, at_}, code, indentation_.add(indent, code.of(out_.masked))},
+         "statements");
   }
 
   Indent indentation() {
@@ -177,7 +187,7 @@ class Lexer {
     } else if (byte == '\t' || byte == '\f') {
       skip_to(at_ + 1, ' ');
     } else if (byte == '#') {
-      out_.comments.push_back({at_, scan_until(bytes_, at_, kEndsLine)});
+      list(out_.comments, {at_, scan_until(bytes_, at_, kEndsLine)}, "comments");
       skip_to(out_.comments.back().end, ' ');
     } else if (byte == '\\' || is_line_end(byte)) {
       continue_line();
@@ -268,7 +278,7 @@ class Lexer {
   }
 
   void hide(Span span) {
-    out_.hidden_code.push_back(span);
+    list(out_.hidden_code, span, "unpacking stars and type parameters");
     blank(span.begin, span.end);
   }
 
@@ -304,7 +314,7 @@ class Lexer {
     --string_depth_;
     at_ += quote.closing.size();
     if (string_depth_ == 0 && line_end(source_.substr(0, at_), begin) < at_) {
-      out_.multiline_strings.push_back({begin, at_});
+      list(out_.multiline_strings, {begin, at_}, "strings of several lines");
     }
   }
 

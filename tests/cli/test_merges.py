@@ -136,6 +136,56 @@ def test_keeping_one_side_leads_to_no_false_alarm(repo):
     assert repo.path.read_bytes() == repo.rewritten(SOURCE.replace(*SCALE).replace(*TOP_K))
 
 
+SIGNED = SOURCE.replace(
+    "    def forward(self, x):\n",
+    '''\
+    def forward(
+        self,
+        x,
+        scale=1,
+        *,
+        unused=None,
+    ):
+        """Mixes.
+
+        Some rows.
+        """
+''',
+)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
+def test_a_signature_from_a_branch_before_the_rewrite_is_carried(repo, newline):
+    base = SIGNED.replace("\n", newline)
+    edited = base.replace("scale=1,", f"scale=2,  # new{newline}        bias=0,").replace(*TOP_K)
+    for text, branch in ((base, "main"), (edited, "older")):
+        git(repo.folder, "switch", "-qC", branch)
+        repo.path.write_bytes(text.encode())
+        git(repo.folder, "add", ".")
+        git(repo.folder, "commit", "-qm", "edit")
+    git(repo.folder, "switch", "-q", "main")
+    repo.commit(base)
+    git(repo.folder, "merge", "--no-edit", "older")
+    merged = repo.path.read_bytes()
+    assert merged.count(b"bias=0") == 1
+    assert merged.index(b"bias=0") < merged.index(b"_forward_impl")
+
+    for force in ([], ["--force"]):
+        assert repo.run("rewrite", "-", *force, input=merged).stdout == repo.rewritten(edited)
+        assert repo.run("revert", "-", *force, input=merged).stdout == edited.encode()
+    git(repo.folder, "apply", "--whitespace=nowarn", input=repo.run("rewrite", "--diff").stdout)
+    assert repo.path.read_bytes() == repo.rewritten(edited)
+
+
+def test_a_docstring_is_carried_unless_both_copies_changed(repo):
+    edited = repo.rewritten(SIGNED).replace(b"Some rows", b"All rows", 1)
+    expected = repo.rewritten(SIGNED.replace("Some rows", "All rows"))
+    assert repo.run("rewrite", "-", input=edited).stdout == expected
+    both = edited.replace(b"Some rows", b"No rows")
+    result = repo.run("rewrite", "-", input=both)
+    assert (result.stdout, b"EP301" in result.stderr) == (both, True)
+
+
 def test_markers_in_a_string_are_text(repo):
     source = SOURCE + 'HELP = """\n<<<<<<< a\nx\n=======\nx\n>>>>>>> b\n"""\n'
     assert repo.rewritten(source).decode().endswith(source[source.index("HELP") :])

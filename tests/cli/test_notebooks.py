@@ -18,6 +18,10 @@ CELLS = [
     ("code", "%%bash\nclass experts (\n"),
     ("code", "if True:\n    !ls experts '"),
     ("code", ""),
+    ("code", "def setup():\n    !pip install experts \\\n -q\n    n = (4\n    % 3)\n    a = !ls '"),
+    ("code", "class Timer:\n    def run(self):\n        %timeit self.experts()"),
+    ("code", "def unfinished(experts:"),
+    ("code", "class Unfinished(nn.Module:"),
     ("code", "files = !ls\ntorch.topk?\n" + EXPERTS + "\n"),
     ("code", "%%time\n" + SPARSE),
 ]
@@ -44,6 +48,8 @@ STYLES = {
     "one line": lambda cells: notebook(cells, indent=None, separators=",:"),
     "one string": lambda cells: notebook(cells, split=str),
     "windows": lambda cells: "\ufeff" + notebook(cells).replace("\n", "\r\n"),
+    "NaN": lambda cells: notebook(cells).replace("1500.0", 'NaN, -Infinity, {"a": Infinity}'),
+    "half an emoji": lambda cells: notebook(cells).replace("stdout", "\\ud83d"),
     "go": lambda cells: notebook(cells).replace(">", "\\u003e").replace("/", "\\/"),
 }
 
@@ -88,6 +94,18 @@ def test_a_search_keeps_a_rewritten_notebook_current(run_epweave, tmp_path):
     assert pending(run_epweave("rewrite", "--check")) == []
     path.write_text("topk(3)".join(path.read_text().rsplit("topk(2)", 1)))
     assert pending(run_epweave("rewrite", "--check")) == ["model.ipynb"]
+
+
+def test_a_magic_in_a_block_is_never_copied_as_something_else(run_epweave):
+    def rewrite(before):
+        text = BLOCK.decode().replace(before, f"        %time print(1)\n{before}")
+        given = notebook([("code", text)]).encode()
+        return given, run_epweave("rewrite", "--stdin-filename=a.ipynb", input=given)
+
+    given, result = rewrite("        self.gate = ")
+    assert (b"_forward_impl" in result.stdout, result.stdout.count(b"%time")) == (True, 1)
+    given, result = rewrite("        weights, index = ")
+    assert (result.stdout, b"EP209" in result.stderr) == (given, True)
 
 
 def test_a_finding_points_into_the_file(run_epweave, tmp_path):

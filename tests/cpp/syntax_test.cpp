@@ -32,10 +32,10 @@ TEST_CASE("the mask keeps offsets, and hides all but the code") {
   CHECK(lex("def f[T = int](*, k): pass").masked == "def f         (*, k): pass");
 }
 
-TEST_CASE("a trail byte that looks like a backslash escapes nothing") {
-  CHECK(lexing_error("# coding: gbk\ns = '\xB0\\'\n") == std::nullopt);
-  CHECK(lexing_error("# coding: latin-1\ns = '\xB0\\'\n") == codes::kSyntax);
-  CHECK(lexing_error("# coding: utf-7\n") == codes::kEncoding);
+TEST_CASE("UTF-8 is read as strictly as CPython reads it") {
+  CHECK(lexing_error("# coding: UTF_8-unix\ns = '\xF0\x9F\x98\x80'\n") == std::nullopt);
+  CHECK(lexing_error("s = '\xED\xA0\x80'\n") == codes::kEncoding);
+  CHECK(lexing_error("s = '\xE0\x80\x80'\n") == codes::kEncoding);
 }
 
 TEST_CASE("tabs must compare alike at one column and at eight") {

@@ -171,6 +171,13 @@ def test_past_a_limit_is_refused_within_2_gb(project, what):
     assert (result.returncode, b"EP106" in result.stderr) == (2, True), result.stderr[:500]
 
 
+@pytest.mark.parametrize("line", ["x", "def f():0", "#", "f(*a,*a,*a,*a)", "'''\n'''"])
+def test_a_file_of_countless_small_parts_is_refused_within_2_gb(project, line):
+    project.write(in_forward([]) + f"{line}\n" * ((63 << 20) // (len(line) + 1)))
+    result = run_capped(project, "rewrite")
+    assert (result.returncode, b"more than 1000000" in result.stderr) == (2, True), result.stderr
+
+
 def test_size_outside_the_block_does_not_matter(project):
     project.write(f"DATA = [{'1,' * 5_000_000}]\n" + in_forward(["# a comment"] * 8000))
     assert run_capped(project, "rewrite").returncode == 0

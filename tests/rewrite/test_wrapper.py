@@ -130,8 +130,6 @@ def test_a_block_that_stops_being_safe_is_an_error(project):
 
 HAND_EDITS = [
     ("scale = 2", "scale = 5"),
-    ("k=2", "k=5"),
-    ("Routes.", "Mixes."),
     ("scale = 2", "scale = 2  # mine"),
     ("# epweave: generated", "# generated"),
 ]

@@ -31,12 +31,63 @@ CHECKS = "toggle off", "outputs", "gradients", "idle rank", "large batch", "3 st
 ALL_SAME = {(check, "same") for check in CHECKS}
 
 
-def test_a_wrong_rewrite_fails_and_names_the_tensor(python_m, run_epweave, block):
-    run_epweave("rewrite")
-    right = block.read_text()
-    assert "expert_output * weights[" in right
-    block.write_text(right.replace("expert_output * weights[", "expert_output * weights.detach()["))
-    result = python_m("verify", "model:Block")
+COMPUTE = """
+
+def own_share(self, x):
+    weights = self.gate(x).softmax(-1)[:, list(epweave.local_experts(self))]
+    return torch.einsum("th,eho,te->to", x, self.table.weight, {weights})
+"""
+TABLE = """
+import torch
+from torch import nn
+
+import epweave
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 8, 8))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.table = nn.Linear(8, 4), Table()
+
+    def forward(self, x):
+        return torch.einsum("th,eho,te->to", x, self.table.weight, self.gate(x).softmax(-1))
+
+
+def build():
+    return Block(), lambda seed: torch.randn(6, 8, generator=torch.Generator().manual_seed(seed))
+"""
+DECLARED = """
+[[boundary]]
+class = "Block"
+experts = "table"
+local_compute_fn = "model:own_share"
+in_src = "S(0)"
+in_dst = "R"
+out_src = "P(sum)"
+out_dst = "S(0)"
+"""
+
+
+@pytest.fixture
+def with_weights(python_m, tmp_path):
+    """Verifies a declared boundary whose function weighs the experts by this expression."""
+
+    def run(weights):
+        (tmp_path / "model.py").write_text(TABLE + COMPUTE.format(weights=weights))
+        (tmp_path / "epweave.toml").write_text(DECLARED)
+        return python_m("verify", "model:build")
+
+    return run
+
+
+def test_a_wrong_function_fails_and_names_the_tensor(with_weights):
+    result = with_weights("weights.detach()")
     assert result.returncode == 1, result.stderr
     assert table(result.stdout) == {
         ("toggle off", "same"),
@@ -50,7 +101,7 @@ def test_a_wrong_rewrite_fails_and_names_the_tensor(python_m, run_epweave, block
     assert "mismatch: gradients (eval): gate.weight.grad is None" in result.stdout
 
 
-# Each is wrong only in the wrapper's copy, and only under one condition.
+# Each is wrong only in the declared function, and only under one condition.
 CONDITIONS = {
     "large batch": "len(x) > 1000",
     "3 steps": "self.gate.weight._version > 2",
@@ -58,14 +109,41 @@ CONDITIONS = {
 }
 
 
-def test_a_fault_that_needs_a_large_batch_steps_or_bfloat16_is_found(python_m, run_epweave, block):
-    run_epweave("rewrite")
+def test_a_fault_that_needs_a_large_batch_steps_or_bfloat16_is_found(with_weights):
     factor = " + ".join(f"({condition})" for condition in CONDITIONS.values())
-    wrong = f"expert_output * (1 + 9 * ({factor})) * weights["
-    block.write_text(block.read_text().replace("expert_output * weights[", wrong))
-    result = python_m("verify", "model:Block")
+    result = with_weights(f"weights * (1 + 9 * ({factor}))")
     assert result.returncode == 1, result.stderr
     assert table(result.stdout) == {(c, "DIFFERS" if c in CONDITIONS else "same") for c in CHECKS}
+
+
+def test_source_that_is_rewritten_on_disk_must_be_current(python_m, run_epweave, block):
+    run_epweave("rewrite")
+    result = run_epweave("verify", "model:Block")  # The program hands over.
+    assert result.returncode == 0, result.stderr
+    assert table(result.stdout.decode()) == ALL_SAME - {("toggle off", "same")}
+    block.write_text(block.read_text().replace("expert_output * ", "2 * expert_output * "))
+    result = python_m("verify", "model:Block")
+    assert (result.returncode, "is edited; run `epweave rewrite`" in result.stdout) == (1, True)
+
+
+NEEDS_ARGUMENTS = """
+
+DEPTH = 2
+
+
+class Stack(nn.Sequential):
+    def __init__(self, depth):
+        super().__init__(*(Block() for _ in range(depth)))
+"""
+
+
+def test_a_class_that_needs_arguments(python_m, block):
+    block.write_text(block.read_text() + NEEDS_ARGUMENTS)
+    result = python_m("verify", "model:Stack")
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert "argument: 'depth'" in result.stderr
+    result = python_m("record", "model:Stack(depth=DEPTH + 1)")
+    assert [block["name"] for block in json.loads(result.stdout)["blocks"]] == ["0", "1", "2"]
 
 
 def test_a_capacity_limit_that_small_batches_miss_is_found(python_m, repository, tmp_path):

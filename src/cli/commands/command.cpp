@@ -2,9 +2,11 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "cli/io/console.h"
+#include "cli/io/python.h"
 #include "cli/version.h"
 #include "contract/error.h"
 #include "text/strings.h"
@@ -12,6 +14,15 @@
 
 namespace epweave {
 namespace {
+
+// These need torch. `python -m epweave` reads their arguments.
+constexpr std::array<std::pair<const char*, const char*>, 5> kPythonCommands{{
+    {"run", "Run an unchanged training script with its MoE models sharded"},
+    {"verify", "Check a small copy of a model on local ranks against one process"},
+    {"record", "Build a model without weights, and write down its MoE blocks"},
+    {"report", "Merge the traces of epweave.profile, and say who held the others up"},
+    {"compare", "Find the first tensor that differs between two dumps"},
+}};
 
 class HelpFormatter final : public CLI::Formatter {
  public:
@@ -91,6 +102,11 @@ int run_command_line(const std::vector<Command>& commands, std::vector<std::stri
     declared.formatter(
         std::make_shared<HelpFormatter>(concat(command.name, " [OPTIONS] ", command.operands)));
     for (const Option& option : command.options) declare_option(declared, option);
+  }
+  for (const auto& [name, summary] : kPythonCommands) {
+    if (!arguments.empty() && arguments[0] == name) hand_over_to_python(arguments);
+    names.emplace_back(name);
+    app.add_subcommand(name, summary)->group("Commands that need torch");
   }
 
   const auto separator = std::ranges::find(arguments, "--");

@@ -4,8 +4,10 @@
 #include "cli/build/excerpt.h"
 #include "cli/commands/command.h"
 #include "cli/io/console.h"
+#include "cli/io/python.h"
 #include "cli/output/message.h"
 #include "contract/error.h"
+#include "syntax/encoding.h"
 #include "text/strings.h"
 
 #ifdef __GLIBC__
@@ -25,6 +27,7 @@ int main(int argc, char** argv) {
   // A closed pipe or a file size limit must fail one write, and not end the run halfway.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  use_codec(mask_with_python);
   try {
     const int exit_code = run_command_line({rewrite_command(), revert_command(), explain_command(),
                                             plan_command(), balance_command(), schedule_command()},

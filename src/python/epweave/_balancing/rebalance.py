@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import subprocess
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from .._binary import binary_path
+from .._client import output_of
 from .._errors import ExpertParallelWarning, refusal
 from .._guards.shard_state import stepped_optimizers
 from .._guards.wrappers import unwrapped
@@ -149,11 +148,7 @@ def _planned(
         orders.append(order)
     ranks = moves[0].set.channel.size
     request = json.dumps({"format": 1, "kind": "epweave-balance", "ranks": ranks, "blocks": blocks})
-    command = [str(binary_path()), "balance"]
-    done = subprocess.run(command, input=request, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise refusal(_WHERE, f"the planner failed ({done.stderr.strip()})", "Reinstall epweave")
-    answers, wishes = json.loads(done.stdout)["blocks"], []
+    answers, wishes = json.loads(output_of("balance", given=request.encode()))["blocks"], []
     for at, order in enumerate(orders):
         answer = answers[str(at)]
         owners = tuple(owner for _, owner in sorted(zip(order, answer["owners"], strict=True)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import filecmp
+import inspect
 import json
 import os
 import pkgutil
@@ -27,8 +28,9 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a folder with config.json, or module:factory. Its code is run. The factory takes no "
-        "arguments, and returns the model, or the model and a function from a seed to a batch",
+        help="a folder with config.json, module:factory, or 'module:factory(arguments)'. Its code "
+        "is run. The factory, which may be a class, returns the model, or the model and a function "
+        "from a seed to a batch",
     )
 
 
@@ -51,21 +53,36 @@ class ModelSource:
     def build(self, config: Any = None) -> Built:
         if self.folder is not None:
             return Built(self._from_config(config or self.config()))
-        if os.getcwd() not in sys.path:
-            sys.path.insert(0, os.getcwd())
-        try:
-            factory = pkgutil.resolve_name(self.spec)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise refusal(
-                self.spec, f"it cannot be imported ({error})", "Run this from the module's folder"
-            ) from None
-        made = factory()
+        made = self._call_factory()
         built = Built(*made) if isinstance(made, tuple) else Built(made)
         if not isinstance(built.model, nn.Module):
             raise refusal(
                 self.spec, f"it returned a {type(built.model).__name__}", "Return an nn.Module"
             )
         return built
+
+    def _call_factory(self) -> Any:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        name, bracket, arguments = self.spec.partition("(")
+        try:
+            factory = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise refusal(
+                self.spec, f"it cannot be imported ({error})", "Run this from the module's folder"
+            ) from None
+        names = vars(sys.modules[name.partition(":")[0]]) | {"_given": lambda *a, **k: (a, k)}
+        try:
+            args, kwargs = eval(f"_given({arguments}", names) if bracket else ((), {})
+            inspect.signature(factory).bind(*args, **kwargs)
+        except (SyntaxError, NameError, TypeError) as error:
+            raise refusal(
+                self.spec,
+                f"it cannot be called like this ({error})",
+                f"Give its arguments as Python, with the module's own names: '{name}(...)'. "
+                "Or name a function that returns a small model",
+            ) from None
+        return factory(*args, **kwargs)
 
     def _from_config(self, config: Any) -> nn.Module:
         import transformers
@@ -87,8 +104,14 @@ class ModelSource:
         model: nn.Module = from_config(cls, config)
         return model
 
-    def home_of(self, imported: str) -> Path:
+    def home_of(self, defined: Any) -> Path | None:
         """The file that the user edits. transformers imports a copy of a folder's own code."""
+        try:
+            imported = inspect.getsourcefile(defined)
+        except (OSError, TypeError):
+            return None
+        if not (imported and os.path.isfile(imported)):
+            return None
         path = Path(imported).resolve()
         if self.folder is not None and "transformers_modules" in path.parts:
             own = self.folder / path.name

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import inspect
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -15,9 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._client import explained_blocks
 from .._errors import ExpertParallelError, refusal
 from .._setup.blocks import weights_of
-from .._setup.freshness import explained_blocks, source_name
+from .._setup.freshness import source_name
 from .model_source import ModelSource, add_model_argument
 from .settings import declarations_for
 
@@ -67,15 +67,15 @@ class _Recorder:
 
     def _record(self, name: str, module: nn.Module) -> dict[str, Any] | None:
         cls, forward = type(module), _forward_of(module)
-        home = self._home(cls)
+        home = self.source.home_of(cls)
         # A patched nn.Module or nn.Linear is defined in torch, but its forward is the user's.
-        governed = home if "forward" not in vars(module) else self._home(forward) or home
+        governed = home if "forward" not in vars(module) else self.source.home_of(forward) or home
         if home is None or governed is None:
             return None
         by_rules = [
             block
             for part in (*cls.__mro__, forward)
-            if (path := self._home(part)) and not part.__module__.startswith("torch.")
+            if (path := self.source.home_of(part)) and not part.__module__.startswith("torch.")
             for block in explained_blocks(path).get(source_name(part), ())
         ]
         declared = declarations_for(governed, name, source_name(cls))
@@ -101,7 +101,7 @@ class _Recorder:
         }
 
     def _forward_record(self, module: nn.Module, forward: Any) -> dict[str, str] | None:
-        home = self._home(forward)
+        home = self.source.home_of(forward)
         if home is None or forward is nn.Module.forward:
             return None
         owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
@@ -109,16 +109,11 @@ class _Recorder:
         # A decorator without functools.wraps hides the method behind a function of its own.
         return {
             "function": f"{source_name(owner)}.forward" if on_class else source_name(forward),
-            "source_file": self._spelled((self._home(owner) or home) if on_class else home),
+            "source_file": self._spelled(
+                (self.source.home_of(owner) or home) if on_class else home
+            ),
             "bound": "class" if on_class else "instance",
         }
-
-    def _home(self, defined: Any) -> Path | None:
-        try:
-            path = inspect.getsourcefile(defined)
-        except (OSError, TypeError):
-            return None
-        return self.source.home_of(path) if path and os.path.isfile(path) else None
 
     def _spelled(self, path: Path) -> str:
         """Relative where it can be, so that the records can be committed with the source."""

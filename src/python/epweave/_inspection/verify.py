@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from .._client import Report, remedy_of
 from .._errors import ExpertParallelError, refusal
 from .model_source import ModelSource, add_model_argument
 from .verify_processes import (
@@ -49,11 +50,13 @@ def run(arguments: argparse.Namespace) -> int:
     source = ModelSource(arguments.model)
     if source.folder is not None:  # Once here, and not in every process. It holds no model.
         importlib.import_module("transformers.modeling_utils")
-    options = ["--records", arguments.records] if arguments.records else []
     with tempfile.TemporaryDirectory(prefix="epweave-verify-") as folder:
-        job = Job(source, options, arguments.ranks, arguments.tolerance, folder)
+        job = Job(source, arguments.records, arguments.ranks, arguments.tolerance, folder)
         (reference,) = _in_processes([(run_original, job)])
         _check_blocks(source, reference)
+        if outdated := _outdated(reference.blocks):
+            print(*outdated, sep="\n")
+            return 1
         by_rank = _in_processes([(run_rank, job, rank, reference) for rank in range(job.ranks)])
     comparisons, warned = zip(*by_rank, strict=True)
     return _report(reference, comparisons, [text for texts in warned for text in texts])
@@ -64,11 +67,22 @@ def _check_blocks(source: ModelSource, reference: Reference) -> None:
         for finding in block["findings"]:
             if block["state"] == "refused":
                 where = f"{block['path']}:{finding['line']}: {finding['code']} {block['class']}"
-                raise refusal(where, finding["cause"], finding["remedy"].capitalize())
+                raise refusal(where, finding["cause"], remedy_of(finding))
     if not any(block["regions"] for block in reference.blocks):
         raise refusal(
             source.spec, "it has no block that epweave can split", "Run `epweave explain` on it"
         )
+
+
+def _outdated(blocks: Sequence[Report]) -> list[str]:
+    words = {state: state for state in ("stale", "edited", "obsolete")}
+    if any(block["state"] == "current" for block in blocks):  # Then none is rewritten in memory.
+        words["new"] = "not rewritten, though others are"
+    return [
+        f"{block['class']} in {block['path']} is {words[block['state']]}; run `epweave rewrite`"
+        for block in blocks
+        if block["state"] in words
+    ]
 
 
 def _report(
@@ -92,8 +106,6 @@ def _report(
         print(f"\n{what} was not checked: {reason}")
     for text in dict.fromkeys(warned):
         print(f"\nwarning: {text}")
-    outdated = [b for b in reference.blocks if b["state"] in ("stale", "edited", "obsolete")]
-    failures += [f"{b['class']} is {b['state']}; run `epweave rewrite`" for b in outdated]
     failures += ["the runtime warns that it may not compute what one process does"] * bool(warned)
     if failures:
         print(f"\nmismatch: {failures[0]}")
@@ -103,7 +115,7 @@ def _report(
 
 
 def _in_processes(calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Each side imports the model's files in its own form, so each needs a process of its own."""
+    """Runs each call in a process of its own. This one runs no model, so it is safe to fork."""
     context = multiprocessing.get_context("fork")
     sys.stdout.flush()
     pipes, processes, results = [], [], {}

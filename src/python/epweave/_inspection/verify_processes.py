@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,19 +15,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._client import Report, explained_blocks
 from .._compat.transformers import use_eager_attention
 from .._errors import ExpertParallelWarning, refusal
 from .._parallel_model import ParallelModel
 from .._ranks.layout import world_layout
 from .._ranks.placement import Placement
-from .._setup import freshness
 from .._setup.blocks import FoundSet
+from .._setup.freshness import source_name
+from .._setup.in_memory import MemoryRewrite
 from .._setup.parallelize import Placer, apply, place_evenly
 from .._training.gradients import reduce_gradients
 from . import trial
 from .model_source import Built, ModelSource
 from .shrink import smaller_configs
-from .source_swap import SourceSwap
 from .trial import Tensors
 
 LARGE, STEPS, BFLOAT16 = "large batch", "3 steps", "bfloat16"
@@ -38,7 +40,7 @@ _BFLOAT16_TOLERANCE = 0.03
 
 class Job(NamedTuple):
     source: ModelSource
-    options: Sequence[str]  # For `epweave rewrite`.
+    records: str | None
     ranks: int
     tolerance: float
     folder: str
@@ -60,7 +62,7 @@ class Run(NamedTuple):
 class Reference:
     config: dict[str, Any] | None
     state: dict[str, Tensor]
-    blocks: list[dict[str, Any]]
+    blocks: list[Report]
     runs: list[Run] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
@@ -74,10 +76,10 @@ class Comparison(NamedTuple):
 
 
 def run_original(job: Job) -> Reference:
-    swap = SourceSwap(job.source, job.options, rewritten=False)
-    config, model, batches = _small_model(job, swap)
+    """Source that is rewritten on disk runs its original, since the toggle is off."""
+    config, model, batches = _small_model(job)
     state = copy.deepcopy(model.state_dict())
-    reference = Reference(config, state, _blocks_in(model, swap))
+    reference = Reference(config, state, _blocks_in(model, job))
 
     def attempt(run: Run) -> None:
         model.load_state_dict(state)
@@ -132,10 +134,17 @@ def _restore_buffers(model: nn.Module, state: dict[str, Tensor]) -> None:
             buffer.data = state[name].to(buffer.dtype, copy=True)
 
 
-def _blocks_in(model: nn.Module, swap: SourceSwap) -> list[dict[str, Any]]:
-    parts = {part for m in model.modules() for part in (*type(m).__mro__, vars(m).get("forward"))}
-    names = {freshness.source_name(part) for part in parts if hasattr(part, "__qualname__")}
-    return [block for block in swap.blocks if block["class"] in names]
+def _blocks_in(model: nn.Module, job: Job) -> list[Report]:
+    parts: dict[Any, None] = {}
+    for module in model.modules():
+        bound = getattr(vars(module).get("forward"), "__func__", None)
+        parts |= dict.fromkeys([*type(module).__mro__, inspect.unwrap(bound) if bound else object])
+    return [
+        block
+        for part in parts
+        if not part.__module__.startswith("torch.") and (path := job.source.home_of(part))
+        for block in explained_blocks(path, job.records).get(source_name(part), ())
+    ]
 
 
 def _build(source: ModelSource, config: dict[str, Any] | None) -> Built:
@@ -147,7 +156,7 @@ def _build(source: ModelSource, config: dict[str, Any] | None) -> Built:
     return source.build(small)
 
 
-def _small_model(job: Job, swap: SourceSwap) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]:
+def _small_model(job: Job) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]:
     source = job.source
     trouble = "it has no block that epweave can split"
     for config in [None] if source.folder is None else smaller_configs(source.config().to_dict()):
@@ -155,7 +164,7 @@ def _small_model(job: Job, swap: SourceSwap) -> tuple[dict[str, Any] | None, nn.
             if config is not None:
                 with torch.device("meta"):
                     outline = _build(source, config).model
-                if not _blocks_in(outline, swap):
+                if not _blocks_in(outline, job):
                     continue
                 if sum(p.numel() for p in outline.parameters()) > _MOST_PARAMETERS:
                     break
@@ -183,8 +192,6 @@ def _small_model(job: Job, swap: SourceSwap) -> tuple[dict[str, Any] | None, nn.
 
 def run_rank(job: Job, rank: int, reference: Reference) -> tuple[list[Comparison], list[str]]:
     """Also gives what the runtime warned of."""
-    SourceSwap(job.source, job.options, rewritten=True)
-    freshness.trust_all_source()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store, timeout = f"file://{job.folder}/store", timedelta(minutes=2)
     dist.init_process_group("gloo", store, rank=rank, world_size=job.ranks, timeout=timeout)
@@ -193,6 +200,10 @@ def run_rank(job: Job, rank: int, reference: Reference) -> tuple[list[Comparison
     def fresh() -> nn.Module:
         model = trial.prepare(_build(job.source, reference.config).model, randomise=False)
         model.load_state_dict(reference.state)
+        rewrite = MemoryRewrite(model, job.records)
+        if not rewrite.has_blocks:
+            rewrite.refuse()
+        rewrite.swap()
         return model
 
     def forward(model: nn.Module, run: Run) -> Tensors:
@@ -221,7 +232,8 @@ def run_rank(job: Job, rank: int, reference: Reference) -> tuple[list[Comparison
         return apply(model, world_layout(None, None), place, "collective")
 
     model, plain = fresh(), [run for run in reference.runs if not run.check]
-    for run in plain:
+    in_memory = any(block["state"] == "new" for block in reference.blocks)
+    for run in plain if in_memory else ():  # Otherwise it is the very code that gave the reference.
         results.append(
             _compare("toggle off", run.mode, forward(model, run), run.outputs[rank], 0.0)
         )

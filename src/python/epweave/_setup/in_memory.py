@@ -9,11 +9,9 @@ from __future__ import annotations
 import contextlib
 import filecmp
 import functools
-import json
 import linecache
 import logging
 import shlex
-import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
@@ -25,7 +23,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from .._binary import binary_path
+from .._client import remedy_of, rewritten
 from .._errors import ExpertParallelWarning, NoExpertsError, refusal
 from .._parallel_model import is_parallel
 from .._ranks.layout import Layout
@@ -65,8 +63,8 @@ class _File:
 class MemoryRewrite:
     """Works out what to change. The model is untouched until `swap`."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, records: str | None = None) -> None:
+        self._model, self._records = model, records
         self._files: dict[str, _File | None] = {}
         self._subclasses: dict[type, type] = {}
         self._used: dict[str, list[str]] = {}  # By file: the classes that the model has of it.
@@ -88,7 +86,7 @@ class MemoryRewrite:
         label = type(self._model).__name__
         cause = "no block of this model has been rewritten"
         for where, finding in self._findings():
-            raise refusal(label, f"{cause}; {where}: {finding['cause']}", _remedy(finding))
+            raise refusal(label, f"{cause}; {where}: {finding['cause']}", remedy_of(finding))
         files = list(filter(None, self._files.values()))
         if not files:
             remedy = "If it has experts, define its classes in a file or a notebook"
@@ -117,7 +115,7 @@ class MemoryRewrite:
 
     def warn(self) -> None:
         for where, finding in self._findings() if dist.get_rank() == 0 else ():
-            text = f"{where}: {finding['cause']}. {_remedy(finding)}."
+            text = f"{where}: {finding['cause']}. {remedy_of(finding)}."
             warnings.warn(text, ExpertParallelWarning, stacklevel=5)
 
     def announce(self) -> None:
@@ -209,8 +207,8 @@ class MemoryRewrite:
         if not (text := "".join(linecache.getlines(filename, namespace))):
             return None
         path = _home(filename, getattr(self._model, "name_or_path", None))
-        rewritten, report = _rewritten(path, text)
-        code = None if rewritten == text else _recompiled(filename, text, rewritten)
+        after, report = rewritten(path, text, self._records)
+        code = None if after == text else _recompiled(filename, text, after)
         return _File(path, report, code)
 
 
@@ -221,28 +219,6 @@ def _home(filename: str, model_folder: Any) -> str:
         if own.is_file() and Path(filename).is_file() and filecmp.cmp(own, filename, shallow=False):
             return str(own)
     return filename
-
-
-def _rewritten(path: str, text: str) -> tuple[str, dict[str, Any]]:
-    command = [str(binary_path()), "rewrite", "--output-format", "json", "--stdin-filename", path]
-    done = subprocess.run([*command, "-"], input=text.encode(), capture_output=True, check=False)
-    try:
-        files = json.loads(done.stderr)["files"]
-    except ValueError:
-        cause = done.stderr.decode(errors="replace").strip()
-        raise refusal(path, f"epweave could not read it ({cause})", "Correct that first") from None
-    for file in files:
-        for finding in file["findings"]:
-            # Broken settings or broken Python: nothing was judged.
-            if finding["severity"] == "error" and not finding["class"]:
-                where = f"{file['path']}:{finding['line']}"
-                raise refusal(where, finding["cause"], _remedy(finding))
-    return done.stdout.decode(), files[0]
-
-
-def _remedy(finding: dict[str, Any]) -> str:
-    text: str = finding["remedy"]
-    return text[:1].upper() + text[1:]
 
 
 @contextlib.contextmanager

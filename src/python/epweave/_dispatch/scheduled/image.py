@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import struct
-import subprocess
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..._binary import binary_path
+from ..._client import output_of
 from ..._errors import ExpertParallelError, refusal
 from ..._ranks.placement import Placement
 
@@ -54,13 +53,7 @@ def compile_graph(graph: str, placement: Placement, rank: int) -> RuntimeConfig:
         "--owners": ",".join(map(str, placement.owners)),
         "--output": "-",
     }
-    command = [str(binary_path()), "schedule", *(f"{k}={v}" for k, v in options.items())]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if done.returncode:
-        raise ExpertParallelError(
-            f"`epweave schedule` failed: {done.stderr.decode(errors='replace').strip()}"
-        )
-    return decode(done.stdout)
+    return decode(output_of("schedule", *(f"{k}={v}" for k, v in options.items())))
 
 
 def decode(image: bytes) -> RuntimeConfig:
