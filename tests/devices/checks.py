@@ -4,7 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
-from parity import FIXTURES, assert_close, assert_same_state, floats, largest, local_part, loss_of
+from parity import FIXTURES, assert_close, assert_same_state, floats, loss_of, whole
 from test_contract import build as build_block
 from test_training import build, ids
 
@@ -51,9 +51,8 @@ def matches_one_process(case, move, **options):
 
 
 def assert_same_gradients(model, reference):
-    part, expected = local_part(model), dict(reference.named_parameters())
     for name, parameter in model.named_parameters():
-        whole = expected[name].grad
-        assert (parameter.grad is None) == (whole is None), name
-        if whole is not None:
-            assert_close(parameter.grad.cpu(), part(parameter, whole), name, 1e-4, largest(whole))
+        expected = reference.get_parameter(name).grad
+        assert (parameter.grad is None) == (expected is None), name
+        if expected is not None:
+            assert_close(whole(parameter.grad).cpu(), expected, name, 1e-4)

@@ -28,11 +28,17 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
+from parity import held
 
 import epweave
 
 CASES = Path(__file__).resolve().parents[2] / "fixtures/cases"
 RIGHT, WRONG, REFUSED, RAISES, WARNS = "right", "wrong", "refused", "raises", "warns"
+ALLOWED = {
+    "right": [RIGHT],
+    "right or an error": [RIGHT, REFUSED, RAISES],
+    "right or loud": [RIGHT, REFUSED, RAISES, WARNS],
+}
 
 
 class Outcome(NamedTuple):
@@ -49,7 +55,7 @@ class Case:
         """Asserts what the first line expects, and returns the outcome."""
         outcome = self.outcome(ranks, binary, **options)
         first_line = (CASES / self.folder / f"{self.name}.py").read_text().partition("\n")[0]
-        allowed = (RIGHT, REFUSED, RAISES, WARNS) if first_line.endswith("or loud") else (RIGHT,)
+        allowed = ALLOWED[first_line.removeprefix("# expect: ")]
         assert outcome.kind in allowed, f"{outcome.kind}: {outcome.text}"
         return outcome
 
@@ -155,8 +161,7 @@ def compare(original, rewritten, rank, **options):
     differences = [_first_difference(got, reference) for reference in references]
     if all(differences):
         return differences[0]
-    held, whole = (sum(p.numel() for p in m.parameters()) for m in (model, single))
-    return RIGHT if held < whole else "this rank holds every expert"
+    return RIGHT if held(model) < held(single) else "this rank holds every expert"
 
 
 def _build(module):

@@ -5,10 +5,10 @@ import functools
 
 import torch
 import torch.distributed as dist
-from parity import assert_close, largest, local_part, loss_of
+from parity import assert_close, assert_same_gradients, loss_of
 from test_training import build, load
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -57,18 +57,8 @@ def shard_dense_layers(model, mesh, sequence=False):
     return parallelize_module(model, mesh, styles)
 
 
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def assert_gradients(model, reference):
-    part = local_part(model)
-    for name, parameter in model.named_parameters():
-        expected = reference.get_parameter(name).grad
-        assert (parameter.grad is None) == (expected is None), f"{name}: only one is None"
-        if expected is not None:
-            actual = whole(parameter.grad)
-            assert_close(actual, part(parameter, expected), name, 2e-5, largest(expected))
+    assert_same_gradients(model, reference, 2e-5)
 
 
 def assert_state(model, reference, tolerance=0.0):

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 import epweave
-from epweave._parallel_model import ParallelModel
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures/runtime"
 
@@ -47,18 +46,13 @@ def loss_of(output):
     return total
 
 
-def local_part(model):
-    """A function from a parameter and the whole of its like to the part that this rank has."""
-    sets = ParallelModel.of(model).sets
-    shares = {id(share.tensor): share for s in sets for share in s.weights.local_shards()}
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
-    def part(parameter, whole):
-        share = shares.get(id(parameter))
-        if share is None or share.full_shape is None:
-            return whole
-        return share.cut(whole)
 
-    return part
+def held(model):
+    """How many numbers of its parameters this rank has."""
+    return sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in model.parameters())
 
 
 def largest(tensor):
@@ -67,6 +61,7 @@ def largest(tensor):
 
 def assert_close(actual, expected, name, tolerance=1e-5, scale=None):
     """Allows rounding, relative to `scale`, which is by default the largest element."""
+    actual = whole(actual)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
     error = largest(actual - expected)
     limit = tolerance * (largest(expected) if scale is None else scale) + 1e-7
@@ -74,13 +69,12 @@ def assert_close(actual, expected, name, tolerance=1e-5, scale=None):
 
 
 def assert_same_gradients(model, reference, tolerance=1e-5):
-    part = local_part(model)
     expected = dict(reference.named_parameters(remove_duplicate=False))
     for name, parameter in model.named_parameters():
-        whole = expected[name].grad
-        assert (parameter.grad is None) == (whole is None), f"{name}: only one gradient is None"
-        if whole is not None:
-            assert_close(parameter.grad, part(parameter, whole), name, tolerance, largest(whole))
+        wanted = expected[name].grad
+        assert (parameter.grad is None) == (wanted is None), f"{name}: only one gradient is None"
+        if wanted is not None:
+            assert_close(parameter.grad, wanted, name, tolerance)
 
 
 def assert_matches_one_process(

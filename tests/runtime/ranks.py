@@ -24,7 +24,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
-GROUP_TIMEOUT = timedelta(seconds=60)
+GROUP_TIMEOUT = timedelta(seconds=int(os.environ.get("EPWEAVE_TEST_TIMEOUT", "60")))
 _GRACE_SECONDS = 3  # How long the other ranks get to report, once one has failed.
 _running = set()
 

@@ -16,9 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from training_loops import all_reduced, everyones, mean_loss, own_loss, pair, quiet, sgd, train
 
 import epweave
-from epweave._dispatch.gradient_scale import with_scaled_gradients
 from epweave._parallel_model import ParallelModel
-from epweave._sharding.weights import LocalShard
 
 
 def dense_size(model):
@@ -28,7 +26,7 @@ def dense_size(model):
 
 def size_to_average(model):
     has_replicas = dist.get_world_size() > 2
-    experts = [p.numel() for p in epweave.expert_parameters(model) if p.grad is not None]
+    experts = [p.to_local().numel() for p in epweave.expert_parameters(model) if p.grad is not None]
     return dense_size(model) + has_replicas * sum(experts)
 
 
@@ -189,15 +187,6 @@ def _ddp_around_a_parent(folder):
 
 def test_ddp_keeps_the_work_if_a_parent_has_parameters(two_ranks, rewritten_fixtures):
     two_ranks.run(_ddp_around_a_parent, rewritten_fixtures)
-
-
-def test_an_input_that_is_changed_in_place_does_not_hide_the_weights():
-    weight = nn.Parameter(torch.ones(3))
-    before = torch.ones(3, requires_grad=True)
-    x = before * 2
-    weights = mock.Mock(local_shards=lambda: [LocalShard("weight", weight, (0,))])
-    with_scaled_gradients(lambda: x.add_(weight), x, [weights], 4).sum().backward()
-    assert (weight.grad.tolist(), before.grad.tolist()) == ([0.25] * 3, [2] * 3)
 
 
 class First(nn.Module):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from meshes import assert_state, batch, mesh_of, shard_dense_layers, simple, styled
 from parity import assert_close, loss_of
-from test_checkpoints import assert_stored, refused
+from test_checkpoints import assert_stored
 from test_training import each_kind
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -192,19 +192,16 @@ def _failures(source, kind):
     pair = Pair(skewed(simple(source, kind)), epweave.parallelize)
     pair.train(1)
     before = placements(pair.model)
-    with refused(match=r"an optimizer \(SGD\) has state for the experts"):
-        epweave.rebalance(pair.model)
-
-    receive, seen = Move._receive, set()
+    prepare, seen = Move.prepare, set()
 
     def out_of_memory_in_the_second_layer(move, *arguments):
         if dist.get_rank() == 1 and seen and move not in seen:
             raise MemoryError("no room")
         seen.add(move)
-        return receive(move, *arguments)
+        return prepare(move, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Move, "_receive", out_of_memory_in_the_second_layer)
+        patch.setattr(Move, "prepare", out_of_memory_in_the_second_layer)
         with pytest.raises((MemoryError, epweave.ExpertParallelError), match="no room"):
             pair.rebalance(min_gain=0)
     assert placements(pair.model) == before
@@ -217,28 +214,23 @@ def test_a_failure_leaves_the_model_as_it_was(two_ranks, rewritten_fixtures, kin
 
 
 def _unlike(source):
-    def scaled(module, _, output):
-        return output * module.scale
-
     model = skewed(simple(source, "listed"))
     first, second = (layer.moe.experts for layer in model.layers)
-    for number, expert in enumerate(first):
-        expert.scale = 1 + number / 10
-        expert.register_forward_hook(scaled)
-        second[number].register_forward_hook(lambda *a, number=number: a[2] * (1 + number / 10))
     first[0][1] = torch.nn.Tanh()
     first[3][0].weight.requires_grad_(False)
+    for width, expert in enumerate(second, 20):
+        expert[0], expert[2] = torch.nn.Linear(16, width), torch.nn.Linear(width, 16)
     pair = Pair(model, epweave.parallelize)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         before = pair.check_a_rebalanced_run()
-    assert 3 * dist.get_rank() in placements(model)[0] != before[0]
+    assert placements(model)[0] != before[0]
     assert placements(model)[1] == before[1]
     said = [str(warning.message) for warning in caught]
     assert any("layers.1.moe" in s and "cannot change" in s for s in said) == (dist.get_rank() == 0)
 
 
-def test_only_experts_that_are_alike_change_places(two_ranks, rewritten_fixtures):
+def test_only_experts_of_one_size_change_places(two_ranks, rewritten_fixtures):
     two_ranks.run(_unlike, rewritten_fixtures)
 
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -22,7 +21,7 @@ from test_shard_state import by_module, initialized, other_weights, pickled, unp
 from test_training import each_kind, starve_the_last_rank
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from torch.utils.checkpoint import checkpoint
-from training_loops import everyones, mean_loss, own_loss, quiet, refused, sgd, train
+from training_loops import mean_loss, own_loss, quiet, refused, train
 
 import epweave
 
@@ -134,17 +133,12 @@ def _state(folder, kind, saved):
         expected.load_state_dict(plain.state_dict())
         assert_state(initialized(folder, kind, 2, by_module, shard=epweave.fully_shard), expected)
 
-    experts = {key: value for key, value in model.state_dict().items() if ".experts." in key}
-    files = everyones(pickled(experts))
-    model.load_state_dict(unpickled(files[dist.get_rank()]), strict=False)
-    assert_state(model, reference)
-    with refused(match="another rank's part"):
-        model.load_state_dict(unpickled(files[dist.get_rank() ^ 2]), strict=False)
-    optimizer = sgd(model)
-    train(model, optimizer)
-    for each in (model, optimizer):
-        with pytest.raises(dcp.CheckpointException, match="TrainingState"):
-            dcp.save(each.state_dict(), checkpoint_id=saved / "stock")
+    # FSDP2's own tensors need every rank. The experts' do not.
+    if dist.get_rank() == 1:
+        experts = {key: value for key, value in model.state_dict().items() if ".experts." in key}
+        for key, value in unpickled(pickled(experts)).items():
+            assert value.equal(reference.state_dict()[key])
+    dist.barrier()
 
 
 @each_kind

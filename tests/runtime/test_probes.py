@@ -11,12 +11,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from epweave._sharding.references import RemoteWeight
 from torch import nn
 
 import epweave
 from epweave._probes import checks, stacked
 from epweave._probes.state import State
-from epweave._sharding.references import RemoteWeight
 
 H, E = 8, 4
 ROWS = []

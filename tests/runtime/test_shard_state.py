@@ -12,15 +12,13 @@ from meshes import assert_gradients, assert_state, batch, simple
 from parity import FIXTURES, assert_close
 from test_training import each_kind
 from torch import nn
-from training_loops import everyones, mean_loss, own_loss, pair, quiet, refused, sgd, train, warned
+from training_loops import mean_loss, own_loss, pair, quiet, refused, sgd, train
 
 import epweave
 
 
 def pickled(state):
-    file = io.BytesIO()
-    with warned(match="only this rank's experts, so it is not the model"):
-        torch.save(state, file)
+    torch.save(state, file := io.BytesIO())
     return file.getvalue()
 
 
@@ -61,85 +59,23 @@ def test_load_state_dict_takes_the_whole(any_ranks, rewritten_fixtures, kind):
     any_ranks.run(_whole_state, rewritten_fixtures, kind)
 
 
-def _own_files(folder, kind):
-    model, reference = pair(folder, kind)
-    optimizer = sgd(model)
-    train(model, optimizer)
-    with quiet():
-        snapshot = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
-    files = [pickled(state) for state in snapshot]
-    resumed = sgd(reference)
-    for _ in range(2):
-        train(reference, resumed, loss=mean_loss)
-
-    for as_released in (False, True):
-        weights, moments = map(unpickled, files)
-        if as_released:  # With no tags.
-            weights = {key: value.clone() for key, value in weights.items()}
-            del moments["param_groups"][0]["epweave_experts"]
-        model = epweave.parallelize(other_weights(folder, kind), 2)
-        optimizer = sgd(model)
-        with quiet():
-            model.load_state_dict(weights)
-            optimizer.load_state_dict(moments)
-            train(model, optimizer)
-            assert_state(model, reference, 1e-5)
-        assert optimizer.param_groups[0].keys() == resumed.param_groups[0].keys()
-    return files[0]
+def _file_of_the_last_rank(folder, kind):
+    model, _ = pair(folder, kind)
+    train(model, optimizer := sgd(model))
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    data = is_last and pickled([model.state_dict(), optimizer.state_dict()])
+    dist.barrier()
+    return data
 
 
-@each_kind
-def test_each_rank_saves_and_loads_its_own(any_ranks, rewritten_fixtures, kind):
-    any_ranks.run(_own_files, rewritten_fixtures, kind)
-
-
-def test_a_ranks_file_opens_without_epweave(two_ranks, rewritten_fixtures):
-    data, _ = two_ranks.run(_own_files, rewritten_fixtures, "stacked")
+def test_a_ranks_file_is_whole_and_opens_without_epweave(two_ranks, rewritten_fixtures):
+    _, data = two_ranks.run(_file_of_the_last_rank, rewritten_fixtures, "stacked")
     code = (
-        "import io, sys, torch; state = torch.load(io.BytesIO(sys.stdin.buffer.read()));"
+        "import io, sys, torch; state, _ = torch.load(io.BytesIO(sys.stdin.buffer.read()));"
         "assert 'epweave' not in sys.modules; print(len(state['layers.0.moe.experts.up']))"
     )
     done = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True, check=True)
-    assert done.stdout.strip() == b"3"
-
-
-def _rank_0s_files(folder, kind):
-    model, reference = pair(folder, kind)
-    optimizer = sgd(model)
-    train(model, optimizer)
-    weights, moments = everyones([pickled(each.state_dict()) for each in (model, optimizer)])[0]
-
-    # The rank whose part it is hears of it at its next exchange.
-    model, reference = pair(folder, kind)
-    with refused(match=r"state dict is another rank's part \(experts \[0, 1, 2\]\).* \[3, 4, 5\]"):
-        renamed = {f"0.{key}": value for key, value in unpickled(weights).items()}
-        nn.Sequential(model).load_state_dict(renamed, strict=False)
-        own_loss(model)
-    for has_stepped in (False, True):
-        model, reference = pair(folder, kind)
-        optimizer = sgd(model)
-        train(model, optimizer, steps=has_stepped)
-        with refused(match="the optimizer's loaded state is another rank's part"):
-            optimizer.load_state_dict(unpickled(moments))
-            train(model, optimizer, 2)
-        dist.barrier()
-
-    if kind == "stacked":  # From the last release, which says nothing of whose it is.
-        model.load_state_dict({key: value.clone() for key, value in unpickled(weights).items()})
-        with warned(match="experts 0 and 3 are on different ranks"):
-            epweave.full_state_dict(model)
-        with refused(match=r"`up` has the shape \(6, 16, 24\)"):
-            torch.func.functional_call(model, reference.state_dict(), batch(0))
-        own_loss(model)
-        if dist.get_rank() % 2:
-            model.layers[1].moe.experts.down.data = reference.layers[1].moe.experts.down.data
-        with refused(match="`down` has the shape"):
-            own_loss(model)
-
-
-@each_kind
-def test_another_ranks_state_is_refused_on_all_ranks(any_ranks, rewritten_fixtures, kind):
-    any_ranks.run(_rank_0s_files, rewritten_fixtures, kind)
+    assert done.stdout.strip() == b"6"
 
 
 @quiet()
@@ -164,7 +100,6 @@ def _copies(folder, kind, executor):
     for each, loss in ((frozen, own_loss), (start, mean_loss)):
         train(each, sgd(each), 2, loss)
     assert_state(frozen, start, 1e-5)
-    pickled(frozen.state_dict())
 
 
 @each_kind
@@ -276,8 +211,8 @@ def _stored(folder, kind, version):
     block.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     optimizer.step()
-    for parameter in epweave.expert_parameters(block):
-        assert parameter.unique().tolist() == [rank + 1]
+    for name, parameter in block.experts.named_parameters():
+        assert parameter.unique().tolist() == ([1, 2] if kind == "stacked" else [int(name[0]) + 1])
         assert torch.equal(optimizer.state[parameter]["momentum_buffer"], -parameter)
     if version > 1:
         with refused(match="another rank's part"):

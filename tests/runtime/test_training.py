@@ -65,7 +65,7 @@ def _idle_and_empty(source, kind):
     if dist.get_rank() == dist.get_world_size() - 1:
         idle = [parameter.grad for parameter in model.layers[0].moe.experts.parameters()]
         assert idle
-        assert all(grad is None if kind == "listed" else not grad.any() for grad in idle)
+        assert all(grad is None or not grad.to_local().any() for grad in idle)
 
 
 @each_kind

@@ -2,21 +2,18 @@
 
 import cases
 
-# What each of those that may be loud does say.
-LOUD = {
-    "balancing_bias_drifts": (cases.WARNS, "`bias`: it has different values"),
-    "functional_call_full_weights": (cases.RAISES, "not that of this rank's 2 of the 4 experts"),
-    "model_state_of_rank_0": (cases.RAISES, "the state dict is another rank's part"),
-    "one_seed_after_sharding": (cases.WARNS, "experts 0 and 2 are on different ranks"),
-    "optimizer_state_of_rank_0": (cases.RAISES, "loaded state is another rank's part"),
-    "stock_clip_grad_norm": (cases.RAISES, "clipping by a local norm"),
-    "zero_redundancy_optimizer": (cases.RAISES, "ZeroRedundancyOptimizer would broadcast"),
+# What those say that cannot be right.
+ERRORS = {
+    "load_on_rank_0_then_ddp_stacked": "Load the checkpoint on every rank",
+    "optimizer_holds_replaced_weights": "Make the optimizer after calling fully_shard",
+    "optimizer_that_deals_out_its_work": "the ranks have made different changes",
+    "tied_across_pipeline_stages": "one weight on two pipeline stages",
+    "zero_redundancy_optimizer": "the ranks step different experts' weights",
 }
 
 
 @cases.each("training")
 def test_case(two_ranks, binary, case):
     outcome = case.check(two_ranks, binary)
-    kind, text = LOUD.get(case.name, (cases.RIGHT, ""))
-    assert outcome.kind == kind
-    assert text in outcome.text
+    assert outcome.kind == (cases.RAISES if case.name in ERRORS else cases.RIGHT), outcome.text
+    assert ERRORS.get(case.name, "") in outcome.text

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ._diagnostics.profile import profile as profile
     from ._errors import ExpertParallelError as ExpertParallelError
     from ._errors import ExpertParallelWarning as ExpertParallelWarning
-    from ._guards.generation import join as join
     from ._launch import LaunchBoundary as LaunchBoundary
     from ._launch import LaunchGraph as LaunchGraph
     from ._parallel_model import expert_parameters as expert_parameters
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from ._training.gradients import no_sync as no_sync
     from ._training.gradients import reduce_gradients as reduce_gradients
     from ._training.initialization import initialize as initialize
+    from ._training.joining import join as join
 
 _EXPORTS = {
     "ExpertParallelError": "_errors",
@@ -45,7 +45,7 @@ _EXPORTS = {
     "full_state_dict": "_checkpoints.state",
     "fully_shard": "_training.fully_shard",
     "initialize": "_training.initialization",
-    "join": "_guards.generation",
+    "join": "_training.joining",
     "local_experts": "_boundary.boundary",
     "no_sync": "_training.gradients",
     "parallelize": "_setup.parallelize",

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ._boundary.boundary import Boundary
-from ._compat.torch import own_parameters
-from ._compat.training import gathered_parameters, local_tensor
+from ._compat.torch import ignored_by_ddp, inside_compiled, own_parameters
+from ._compat.training import gathered_parameters
 from ._dispatch.expert_set import ExpertSet
 from ._errors import refusal
 from ._ranks.layout import Layout
+from ._sharding.tensor import ShardedTensor
 from ._sharding.weights import LocalShard
 
 DENSE_STAGE = "_ep_dense_stage"  # Holds the layout of a pipeline stage that has no block.
 GRADIENTS = "_ep_gradients"  # On a module given to `parallelize`: what averages its gradients.
-SHARD = "_ep_shard"  # On a parameter that `fully_shard` has gathered: the one that is trained.
+REPLACED = "_ep_replaced"  # On a parameter that `fully_shard` has put another in place of.
 
 
 class ParallelModel(NamedTuple):
@@ -47,26 +47,37 @@ class ParallelModel(NamedTuple):
         return cls(layouts[0], list(dict.fromkeys(sets)))
 
     def local_shards(self) -> dict[int, LocalShard]:
-        """This rank's expert tensors, by their ids."""
-        return {id(shard.tensor): shard for s in self.sets for shard in shards_of(s)}
+        """The parameters of which this rank may hold something, by their ids."""
+        self.adopt()
+        return {id(shard.tensor): shard for s in self.sets for shard in s.weights.local_shards()}
+
+    def adopt(self) -> None:
+        """Shards what has been added to the experts since, as adapters are."""
+        for expert_set in self.sets:
+            expert_set.weights.adopt()
 
 
-def shards_of(expert_set: ExpertSet) -> Iterator[LocalShard]:
-    for shard in expert_set.weights.local_shards():
-        yield shard._replace(tensor=vars(shard.tensor).get(SHARD, shard.tensor))
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP and torch.compile, which add prefixes to its keys."""
+    inner = model.module if isinstance(model, DistributedDataParallel) else inside_compiled(model)
+    return model if inner is None else unwrapped(inner)
 
 
-def sharded_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """`named_parameters`, with FSDP2's shards also where it has put the whole in their place."""
+def shared_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """`named_parameters` without those that DDP is told are each rank's own, and with FSDP2's
+    shards also where it has put the whole in their place.
+    """
     found: dict[int, tuple[str, nn.Parameter]] = {}
     shards: dict[int, nn.Parameter] = {}
+    ignored: set[str] = set()
     for prefix, module in model.named_modules():
         if isinstance(module, FSDPModule):
             shards.update((id(whole), shard) for whole, shard in gathered_parameters(module))
+        ignored.update(f"{prefix}.{name}".lstrip(".") for name in ignored_by_ddp(module))
         for name, parameter in own_parameters(module).items():
             if parameter is not None:
                 found.setdefault(id(parameter), (f"{prefix}.{name}".lstrip("."), parameter))
-    return {name: shards.get(id(parameter), parameter) for name, parameter in found.values()}
+    return {name: shards.get(id(p), p) for name, p in found.values() if name not in ignored}
 
 
 def reshard(model: nn.Module) -> None:
@@ -76,23 +87,11 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def held_part(shard: LocalShard) -> LocalShard:
-    """The plain tensor that this rank has of it, where `fully_shard` has divided it again."""
-    tensor, part = shard.tensor, local_tensor(shard.tensor)
-    if not isinstance(tensor, DTensor) or shard.full_shape is None or shard.interleaved:
-        return shard._replace(tensor=part)
-    if not tensor.placements[0].is_shard(0):
-        return shard._replace(tensor=part)
-    each = -(-len(shard.experts) // tensor.device_mesh.size())
-    first = each * tensor.device_mesh.get_local_rank()
-    return shard._replace(tensor=part, experts=shard.experts[first : first + each])
-
-
 def is_parallel(model: nn.Module) -> bool:
     return any("_ep_boundary" in vars(m) or DENSE_STAGE in vars(m) for m in model.modules())
 
 
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """The parameters of this rank's experts, which other ranks of its group do not have."""
-    tensors = (shard.tensor for shard in ParallelModel.of(model).local_shards().values())
-    return {tensor for tensor in tensors if isinstance(tensor, nn.Parameter)}
+    """The experts' parameters, of which each rank holds only a part."""
+    ParallelModel.of(model).adopt()
+    return {parameter for parameter in model.parameters() if isinstance(parameter, ShardedTensor)}

@@ -7,7 +7,6 @@ foreach package : [
   '_diagnostics',
   '_dispatch',
   '_dispatch/scheduled',
-  '_guards',
   '_inspection',
   '_probes',
   '_ranks',

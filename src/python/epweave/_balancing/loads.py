@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._dispatch.expert_set import ExpertSet
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel
+from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.channel import Header
 from .._ranks.replicas import comm_device
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import warnings
 from collections import Counter
@@ -16,14 +15,12 @@ from torch.optim import Optimizer
 
 from .._client import output_of
 from .._errors import ExpertParallelWarning, refusal
-from .._guards.shard_state import stepped_optimizers
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel, reshard
-from .._ranks.channel import Header
+from .._parallel_model import ParallelModel, reshard, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.placement import Placement
+from .._training.stepping import known_optimizers
 from .loads import collected, set_names
-from .moves import Move, can_move, move_for
+from .moves import Move, kinds_of
 
 _WHERE = "rebalance"
 
@@ -46,7 +43,8 @@ def rebalance(
 ) -> dict[str, Rebalanced]:
     """Places experts by their loads since the last call, and returns the blocks that changed.
 
-    Every rank calls this between steps, with each optimizer that trains experts. A block is left
+    Every rank calls this between steps. The state of `optimizers`, and of any other that has
+    stepped, moves too. A block is left
     as it is unless that takes the share `min_gain` of the tokens off its busiest rank.
     """
     model = unwrapped(model)
@@ -54,11 +52,16 @@ def rebalance(
     layout, names = parallel.layout, list(set_names(model, parallel))
     reshard(model)
     totals = collected(parallel)
-    moves = [move_for(expert_set, optimizers) for expert_set in parallel.sets]
     with layout.failing_together(_WHERE):
-        _check_optimizers(parallel, optimizers)
-        own_kinds = _kinds(moves)
-    kinds = _of_the_stage(layout, own_kinds)
+        if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+            raise refusal(_WHERE, "it was given what is no optimizer", "Pass each by itself")
+    parallel.adopt()
+    moves = [Move(each, [*optimizers, *known_optimizers()]) for each in parallel.sets]
+    uses = {
+        (id(s.tensor), each, s.experts) for each in parallel.sets for s in each.weights.shards()
+    }
+    tied = {key for key, count in Counter(key for key, *_ in uses).items() if count > 1}
+    kinds = [kinds_of(expert_set, tied) for expert_set in parallel.sets]
 
     wishes = None
     with layout.failing_together(_WHERE):
@@ -68,7 +71,6 @@ def rebalance(
 
     steps, report = [], {}
     for name, move, kind, (owners, result) in zip(names, moves, kinds, wishes, strict=True):
-        move.all_kinds = kind
         if result.moved and result.after <= (1 - min_gain) * result.before:
             steps.append(_Step(move, move.set.placement, Placement(owners, layout.channel.size)))
             report[name] = result
@@ -78,53 +80,6 @@ def rebalance(
     for total in totals:
         total.for_rebalancing = [0] * len(total.for_rebalancing)
     return report
-
-
-def _check_optimizers(parallel: ParallelModel, given: Sequence[Optimizer]) -> None:
-    if not all(isinstance(optimizer, Optimizer) for optimizer in given):
-        raise refusal(_WHERE, "it was given something that is no optimizer", "Pass each by itself")
-    tensors = [shard.tensor for shard in parallel.local_shards().values()]
-
-    def left_out() -> list[str]:
-        # A trainer's wrapper has the state of the optimizer inside it.
-        others = (o for o in stepped_optimizers() if all(o.state is not g.state for g in given))
-        return [type(o).__name__ for o in others if any(map(o.state.get, tensors))]
-
-    if left_out():
-        gc.collect()  # It may be one that is no longer in use.
-    if names := left_out():
-        raise refusal(
-            _WHERE,
-            f"an optimizer ({names[0]}) has state for the experts, which would stay behind",
-            "Pass it too: epweave.rebalance(model, optimizer)",
-        )
-
-
-def _kinds(moves: Sequence[Move]) -> list[dict[int, Any]]:
-    """An expert that shares a weight with another, here or in another set, is one of a kind."""
-    shards = [list(move.set.weights.local_shards()) for move in moves]
-    uses = {(id(s.tensor), at, s.experts) for at, own in enumerate(shards) for s in own}
-    counts = Counter(tensor for tensor, _, _ in uses)
-    kinds = []
-    for move, own in zip(moves, shards, strict=True):
-        held = move.set.placement.held[move.rank]
-        tied = {expert for s in own if counts[id(s.tensor)] > 1 for expert in s.experts}
-        fixed = {expert: ("fixed", expert) for expert in (tied if can_move(move.set) else held)}
-        kinds.append((move.kinds() if can_move(move.set) else {}) | fixed)
-    return kinds
-
-
-def _of_the_stage(layout: Layout, own: list[dict[int, Any]]) -> list[list[Any]]:
-    """Each set's kinds by expert, so that all replicas come to the same placement."""
-    everyone = layout.from_everyone(own)
-    stage = [everyone[rank] for rank in dist.get_process_group_ranks(layout.data)]
-    kinds = []
-    for by_rank in zip(*stage, strict=True):
-        found: dict[int, tuple[Any, ...]] = {}
-        for expert, kind in (item for theirs in by_rank for item in theirs.items()):
-            found[expert] = *found.get(expert, ()), kind
-        kinds.append([found[expert] for expert in sorted(found)])
-    return kinds
 
 
 def _planned(
@@ -159,8 +114,8 @@ def _planned(
 def _warn_of_unlike_experts(move: Move) -> None:
     if dist.get_rank() == 0:
         warnings.warn(
-            f"{move.set.label}: its experts cannot change places. They share weights, are not "
-            "modules in one list or stack, or all differ in modules, hooks or optimizer groups.",
+            f"{move.set.label}: its experts cannot change places. They share weights, are spread "
+            "over several lists, or all differ in their shapes.",
             ExpertParallelWarning,
             stacklevel=4,
         )
@@ -178,20 +133,11 @@ def _take(layout: Layout, steps: list[_Step]) -> None:
 
 def _take_each(layout: Layout, steps: list[_Step], taken: list[_Step]) -> None:
     for at in range(max(layout.from_everyone(len(steps)))):
-        if at >= len(steps):  # Other pipeline stages have more to move.
-            for _ in range(4):
-                with layout.failing_together(_WHERE):
-                    pass
-            continue
-        move, old, new = steps[at]
+        own = steps[at : at + 1]  # Other pipeline stages may have more to move.
         with layout.failing_together(_WHERE):
-            manifest = move.manifest(old, new)
-        headers: Any = layout.channel.sync_header(Header("moving experts", body=manifest)).headers
+            for move, _, new in own:
+                move.prepare(new)
         with layout.failing_together(_WHERE):
-            move.prepare(old, new, [header.body for header in headers])
-        with layout.failing_together(_WHERE):
-            move.transfer()
-        with layout.failing_together(_WHERE):
-            taken.append(steps[at])
-            move.commit(old, new)
-            move.set.place(new)
+            for move, _, new in own:
+                taken += own
+                move.commit(new)

@@ -51,10 +51,9 @@ class Boundary:
     def call(self, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         expert_set = self._find(experts)
         if isinstance(expert_set, StackedSet):
-            with expert_set.weights.guard.lifted():
-                if (rounds := open_rounds([expert_set])) is not None:
-                    return rounds.run_stacked(expert_set, args, kwargs)
-                return expert_set.call(args, kwargs)
+            if (rounds := open_rounds([expert_set])) is not None:
+                return rounds.run_stacked(expert_set, args, kwargs)
+            return expert_set.call(args, kwargs)
         return experts(*args, **kwargs)
 
     @torch.compiler.disable
@@ -128,8 +127,8 @@ class Boundary:
     def __reduce__(self) -> NoReturn:
         raise refusal(
             self.label,
-            "a parallel model cannot be pickled, as this rank has only some experts",
-            "Save epweave.full_state_dict(model)",
+            "a parallel model cannot be pickled, since it holds process groups",
+            "Save its state_dict()",
         )
 
 

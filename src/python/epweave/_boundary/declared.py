@@ -14,10 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.torch import pytree
 from .._dispatch.anchors import anchored
-from .._dispatch.gradient_scale import with_scaled_gradients
 from .._errors import refusal
 from .._ranks.channel import Header
-from .._sharding.stacked_weights import StackedWeights
 from .redistribute import Move, placement_named
 
 if TYPE_CHECKING:
@@ -70,12 +68,10 @@ class Declared:
             self.is_running = True
             stack.callback(setattr, self, "is_running", False)
             for expert_set in sets:
-                if isinstance(expert_set.weights, StackedWeights):
-                    stack.enter_context(expert_set.weights.opened())
+                stack.enter_context(expert_set.weights.opened())
             compute = original if self.compute is None else functools.partial(self.compute, module)
-            run, weights = functools.partial(compute, *args, **kwargs), [s.weights for s in sets]
             with self.channel.sharing_errors(self.label):
-                result = with_scaled_gradients(run, call, weights, self.channel.size)
+                result = compute(*args, **kwargs)
         self.channel.sync_header(Header(f"the end of the boundary of {self.label}"))
 
         # A rank whose experts were idle must still take part in the backward pass.

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .._compat.transformers import has_own_adapters, is_model
 from .._errors import refusal
@@ -34,9 +33,10 @@ def save_adapters(model: Any, folder: Path) -> None:
     layout = ParallelModel.of(model).layout
     with layout.failing_together("save_pretrained"):
         places = _places(model)
+        ParallelModel.of(model).adopt()
         state = local_state(model)
-        # PEFT would gather a DTensor itself, and knows nothing of experts.
-        offered = {k: torch.empty(1) if isinstance(v, DTensor) else v for k, v in state.items()}
+        # PEFT would gather these itself.
+        offered = {k: torch.empty(1) if hasattr(v, "to_local") else v for k, v in state.items()}
         real = {id(offered[key]): value for key, value in state.items()}
         chosen = {name: _chosen(model, name, offered, real) for name in places}
         own_targets = {name: _targets(model, name) for name in places}

@@ -18,6 +18,7 @@ from .._parallel_model import ParallelModel
 from .._ranks.placement import Placement
 from .._setup.blocks import find_blocks, rewritten_parts
 from .._sharding.stacked_weights import StackedWeights
+from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import named_tensors
 from . import pretrained
 from .notices import listed, warn_once_for_all
@@ -91,11 +92,13 @@ class EmptyModel:
         for old in tensors:
             if id(old) in new:
                 continue
-            device = "cpu" if is_offloaded and isinstance(old, DTensor) else self._device
+            device = (
+                "cpu" if is_offloaded and isinstance(old, DTensor | ShardedTensor) else self._device
+            )
             data = torch.empty_like(old, device=device) if old.is_meta else old.to(device)
             if isinstance(old, nn.Parameter) and data is not old:
                 data = nn.Parameter(data, old.requires_grad)
-                vars(data).update(vars(old))
+                vars(data).update(vars(old) | vars(data))
             new[id(old)] = data
         tables = [t for m in self._model.modules() for t in (own_parameters(m), own_buffers(m))]
         for table in tables:

@@ -16,8 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from .._compat.transformers import is_model, is_model_class
 from .._compat.versions import check_versions
 from .._errors import refusal
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel
+from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.replicas import copy_from_first_rank
 from .._setup.in_memory import rewritten_in_memory

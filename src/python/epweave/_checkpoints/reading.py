@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from .._compat.transformers import is_model
 from .._errors import refusal
 from .._ranks.layout import Layout
+from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import LocalShard
 from .notices import listed, warn_once_for_all
 from .recipes import Recipe, Shapes, for_loading, unchanged
@@ -32,6 +33,8 @@ class _Target:
         if isinstance(self.local, DTensor):
             (chunk,) = self.local.__create_chunk_list__()
             self.local, self.offsets = self.local.to_local(), list(chunk.offsets)
+        elif isinstance(self.local, ShardedTensor):
+            self.local, self.offsets = self.local.to_local(), _offsets(self.local, self.shard)
         self.rows = (
             range(self.offsets[0], self.offsets[0] + len(self.local)) if self.offsets else ()
         )
@@ -60,6 +63,17 @@ class _Target:
             end = min(here + length, self.rows.stop)
             for start in range(max(here, self.rows.start), end, step):
                 yield start, slice(there + start - here, there + min(start + step, end) - here)
+
+
+def _offsets(tensor: ShardedTensor, stack: LocalShard | None) -> list[int]:
+    """Where this rank's part starts within its experts' rows."""
+    partition, offsets = tensor.memory.partition, [0] * tensor.dim()
+    for dim, runs in zip(partition.dims, partition.own or (), strict=True):
+        offsets[dim] = runs[0][0] if runs else 0
+    if stack is not None and partition.holder in partition.holders:
+        expert, within = divmod(offsets[0], stack.rows)
+        offsets[0] = stack.experts.index(expert) * stack.rows + within
+    return offsets
 
 
 class Reader:
@@ -97,7 +111,11 @@ class Reader:
         self, state: Mapping[str, Tensor], shards: Mapping[int, LocalShard], *, progress: bool
     ) -> None:
         """Fills the tensors of `state`. `shards` has those that belong to experts, by their ids."""
-        targets = {k: _Target(t, shards.get(id(t))) for k, t in state.items() if k in self.stored}
+        state = {key: tensor for key, tensor in state.items() if key in self.stored}
+        for tensor in (t for t in state.values() if isinstance(t, ShardedTensor)):
+            tensor.note_loading()
+        own = (k for k, t in state.items() if id(t) in shards or not isinstance(t, ShardedTensor))
+        targets = {key: _Target(state[key], shards.get(id(state[key]))) for key in own}
         total = sum(target.local.nbytes for target in targets.values())
         first: dict[int, str] = {}
         with _progress_bar(total, progress and dist.get_rank() == 0) as advance:

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .._compat.transformers import is_model
 from .._errors import refusal
-from .._guards.wrappers import unwrapped
+from .._parallel_model import unwrapped
 from . import pretrained
 from .adapters import has_adapters, save_adapters
 from .recipes import Recipe, for_saving, unchanged
@@ -95,7 +94,7 @@ def _recipes(model: nn.Module, state: WholeState) -> dict[tuple[str, ...], Recip
 
 def _held_bytes(state: WholeState) -> int:
     values = (value.detach() for value in state.local.values())
-    return sum((v.to_local() if isinstance(v, DTensor) else v).nbytes for v in values)
+    return sum((v.to_local() if hasattr(v, "to_local") else v).nbytes for v in values)
 
 
 def _gathered(state: WholeState, jobs: Sequence[Job]) -> Gathered:

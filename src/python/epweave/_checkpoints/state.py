@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._compat.torch import uncompiled_key
-from .._guards.replica_checks import check_replicas
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel
+from .._parallel_model import ParallelModel, reshard, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
+from .._sharding.moving import part_under
+from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import LocalShard
 
 
@@ -30,13 +30,17 @@ class _Part(NamedTuple):
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The unsharded model's state dict, as CPU copies, on rank 0. Other ranks get an empty one.
 
-    Every rank calls this.
+    Every rank calls this. Unlike `state_dict()`, it also covers FSDP2 and pipeline stages.
     """
-    return dict(WholeState(model))
+    state = WholeState(model)
+    whole = dict(state)
+    state.layout.from_everyone(None)  # Replicas may be reading this rank's part until now.
+    return whole
 
 
 def local_state(model: nn.Module) -> dict[str, Any]:
     """This rank's own parameters and buffers, under keys that no wrapper has changed."""
+    reshard(model)
     state = unwrapped(model).state_dict(keep_vars=True)
     return {uncompiled_key(key): value for key, value in state.items()}
 
@@ -49,7 +53,12 @@ class WholeState:
         parallel = ParallelModel.of(model)
         self.layout: Layout = parallel.layout
         self.local = local_state(model) if local is None else local
-        check_replicas(model)
+        self._shards = parallel.local_shards()
+        self._experts = {  # What this rank's expert group holds of each, were it not for FSDP2.
+            id(entry.tensor): partition
+            for expert_set in parallel.sets
+            for entry, partition in expert_set.weights.held()
+        }
 
         # In each stage, the first expert group speaks for the experts, and its first rank for
         # the rest. A weight that stages share comes from the first of them.
@@ -57,20 +66,27 @@ class WholeState:
         groups = [next(g for g in grid.experts if g[0] == stage[0]) for stage in grid.stages]
         offer = None
         if any(me in group for group in groups):
-            shards, leads = parallel.local_shards(), self.layout.channel.rank == 0
-            offer = {
-                key: _part(value, shards.get(id(value))) if leads or id(value) in shards else None
-                for key, value in self.local.items()
-            }
+            offer = {key: self._offered(value) for key, value in self.local.items()}
         offers = self.layout.from_everyone(offer)
         self.holders: dict[str, dict[int, _Part]] = {}
         self._own_stage: set[str] = set()
         for stage, group in zip(grid.stages, groups, strict=True):
-            for key in _merged([list(offers[rank]) for rank in group]):
+            for key in offers[group[0]]:
                 if key not in self.holders:
                     self.holders[key] = {r: offers[r][key] for r in group if offers[r].get(key)}
                     if me in stage:
                         self._own_stage.add(key)
+
+    def _offered(self, value: Any) -> _Part | None:
+        if not isinstance(value, ShardedTensor):
+            is_tensor = isinstance(value, Tensor)
+            part = _Part(tuple(value.shape), value.dtype) if is_tensor else _Part()
+            return part if self.layout.channel.rank == 0 else None
+        if (shard := self._shards.get(id(value))) is None:
+            return None
+        partition = self._experts[id(value)]
+        shape = partition.shape_of(value.shape, partition.holder)
+        return _Part(shape, value.dtype, shard._replace(tensor=None, entry=None))  # type: ignore[arg-type]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         parts = {key: next(iter(holders.values())) for key, holders in self.holders.items()}
@@ -87,6 +103,8 @@ class WholeState:
     def own(self, key: str) -> Any:
         """This rank's value, with FSDP2 and tensor parallelism undone. Collective."""
         value: Any = self.local.get(key) if key in self._own_stage else None
+        if isinstance(value, ShardedTensor):
+            return part_under(value.memory, self._experts[id(value)])
         if isinstance(value, DTensor):
             on_device: Any = value.to(value.device_mesh.device_type)  # If offloaded.
             return on_device.full_tensor()
@@ -128,29 +146,5 @@ class WholeState:
         return value
 
 
-def _part(value: Any, shard: Any) -> _Part:
-    if not isinstance(value, Tensor):
-        return _Part()
-    return _Part(tuple(value.shape), value.dtype, shard and shard._replace(tensor=None))
-
-
 def _copied(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-
-
-def _merged(orders: list[list[str]]) -> list[str]:
-    """All ranks' keys, each rank's own experts following the common key that precedes them."""
-    common = set(orders[0]).intersection(*orders)
-    following: dict[str | None, list[str]] = {}
-    for order in orders:
-        last = None
-        for key in order:
-            if key in common:
-                last = key
-            else:
-                following.setdefault(last, []).append(key)
-    merged = following.get(None, [])
-    for key in orders[0]:
-        if key in common:
-            merged += [key, *following.get(key, [])]
-    return list(dict.fromkeys(merged))

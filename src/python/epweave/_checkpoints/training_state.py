@@ -9,20 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._compat.torch import is_extra_state
 from .._errors import refusal
-from .._guards.replica_checks import check_replicas
-from .._guards.shard_state import TAG, unmarked
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel, held_part
+from .._parallel_model import ParallelModel, unwrapped
+from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import LocalShard
 from .state import local_state
 
 FORMAT = 1
-_NOT_SETTINGS = ("params", "param_names", TAG)
+_NOT_SETTINGS = ("params", "param_names")
 
 
 class _State(dict[str, Any]):
@@ -39,11 +36,10 @@ class TrainingState:
 
     def __init__(self, model: nn.Module, *optimizers: Optimizer) -> None:
         self._model = unwrapped(model)
-        self._optimizers = optimizers
+        self._optimizers = [*map(_inside_wrappers, optimizers)]
 
     def state_dict(self) -> dict[str, Any]:
         """Its tensors are the live ones or views of them, so loading fills them in place."""
-        check_replicas(self._model, if_trained=True)  # Or this is for loading, into any values.
         shards = ParallelModel.of(self._model).local_shards()
         state = _State(format=FORMAT)
         state.blanks = {}
@@ -62,7 +58,7 @@ class TrainingState:
                 values = state.blanks[prefix] = _blank_state(optimizer, group, parameter)
             for name, value in values.items():
                 shard = _shard_of(name, value, shards.get(id(parameter)))
-                state.update(_entries(f"{prefix}.{name}", unmarked(value), shard))
+                state.update(_entries(f"{prefix}.{name}", value, shard))
         return state
 
     @torch.no_grad()
@@ -123,27 +119,27 @@ class TrainingState:
                         )
 
 
+def _inside_wrappers(optimizer: Optimizer) -> Optimizer:
+    """A wrapper, as of Fabric or accelerate, has no state of its own."""
+    inner = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
+    same = next((each for each in inner if each.state is optimizer.state), None)
+    return optimizer if same is None else _inside_wrappers(same)
+
+
 def _entries(key: str, value: Any, shard: LocalShard | None) -> Iterator[tuple[str, Any]]:
     if not isinstance(value, Tensor):
         yield key, (value,)  # Or the checkpoint would flatten a dict or a list into more keys.
     elif shard is None or shard.full_shape is None:
         yield key, value.detach()
     else:
-        part = held_part(shard._replace(tensor=value))
-        for expert, piece in zip(part.experts, part.by_expert(part.tensor.detach()), strict=True):
-            yield f"{key}[{expert}]", _as_part_of(value, shard, piece)
-
-
-def _as_part_of(value: Tensor, shard: LocalShard, piece: Tensor) -> Tensor:
-    """Where `fully_shard` divides each expert among its replicas, a DTensor for one of them."""
-    if not isinstance(value, DTensor) or (
-        value.placements[0].is_shard(0) and not shard.interleaved
-    ):
-        return piece
-    whole = shard.by_expert(torch.empty(value.shape, device="meta"))[0].contiguous()
-    return DTensor.from_local(
-        piece, value.device_mesh, value.placements, shape=whole.shape, stride=whole.stride()
-    )
+        count, value = value.shape[shard.interleaved] // shard.rows, value.detach()
+        for e in range(count):
+            rows = (
+                value[:, e::count]
+                if shard.interleaved
+                else value.narrow(0, e * shard.rows, shard.rows)
+            )
+            yield f"{key}[{e}]", rows
 
 
 def _loaded(state: dict[str, Any], key: str, value: Any, shard: LocalShard | None) -> Any:
@@ -184,4 +180,7 @@ def _blank_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor)
     )
     trial.step()
     state: dict[str, Any] = trial.state[stand_in]
-    return state
+    return {
+        name: value.clone() if isinstance(value, ShardedTensor) else value
+        for name, value in state.items()
+    }

@@ -183,6 +183,13 @@ def ddp_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return ddp._module_parameters
 
 
+@defined_in("torch.nn.parallel.distributed")
+def ignored_by_ddp(module: nn.Module) -> Any:
+    """The names of the parameters and buffers of which each rank has its own."""
+    name = "_ddp_params_and_buffers_to_ignore"
+    return vars(module).get(name) or getattr(type(module), name, ())
+
+
 @defined_in("torch.distributed._composable.contract")
 def mark_as_managed(module: nn.Module) -> None:
     """`fully_shard` and `replicate` each leave alone a module that the other one manages."""

@@ -40,15 +40,6 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-@defined_in("torch.nn.modules.module")
-def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Those that are part of its state, and not caches."""
-    for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".lstrip("."), buffer
-
-
 # DDP.
 
 
@@ -63,6 +54,19 @@ def cancel_reduction(ddp: Any) -> None:
     ddp.reducer._reset_state()
 
 
+@defined_in("torch.nn.parallel.distributed")
+def reduce_only(ddp: Any, parameter: nn.Parameter) -> None:
+    """For a DDP that is being built, and would fail if it had nothing to reduce."""
+    stock = ddp._build_params_for_reducer
+
+    def build() -> tuple[list[nn.Parameter], list[bool]]:
+        stock()  # It also lists the buffers.
+        return [parameter], [False]
+
+    ddp._build_params_for_reducer = build
+    ddp._build_debug_param_to_name_mapping = lambda _: {}
+
+
 # FSDP2.
 
 
@@ -74,11 +78,20 @@ def cancel_reduction(ddp: Any) -> None:
 )
 def gathered_parameters(unit: Any) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
     """An FSDP2 unit's parameters that have ever been gathered, each with its shard."""
+    for parameter in records_of(unit):
+        if hasattr(parameter, "_unsharded_param"):
+            yield parameter._unsharded_param, parameter.sharded_param
+
+
+@defined_in(
+    "torch.distributed.fsdp._fully_shard._fully_shard",
+    "torch.distributed.fsdp._fully_shard._fsdp_state",
+)
+def records_of(unit: Any) -> Iterator[Any]:
+    """What an FSDP2 unit keeps for each of its parameters."""
     state = unit._get_fsdp_state()
     for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-        for parameter in group.fsdp_params if group else ():
-            if hasattr(parameter, "_unsharded_param"):
-                yield parameter._unsharded_param, parameter.sharded_param
+        yield from group.fsdp_params if group else ()
 
 
 @defined_in("torch.distributed.fsdp._fully_shard._fsdp_common")

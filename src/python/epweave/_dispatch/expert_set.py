@@ -18,14 +18,13 @@ from .._compat.torch import is_in_backward, is_in_dual_level
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
 from .._probes.checks import SetChecks
-from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header
+from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header, PeersAway
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
 from .chunks import ChunkDispatcher, TokenChunk
 from .dispatcher import Announcement, Combined, TokenDispatcher
 from .exchange import BackwardChecks, Exchange
-from .gradient_scale import with_scaled_gradients
 from .headers import CallHeader, CallSettings, Way, check_agreement
 from .packing import Spec
 from .tensor_parallel import TensorParallel
@@ -131,15 +130,18 @@ class ExpertSet(abc.ABC):
         self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         """Every real call of this rank's experts goes through here."""
-        run = functools.partial(self.checks.run, expert, args, kwargs)
-        weights = [self.weights, *self.beside]
-        return with_scaled_gradients(run, (args, kwargs), weights, self.channel.size)
+        return self.checks.run(expert, args, kwargs)
 
     def exchange(self, chunks: Sequence[TokenChunk] = (), after: Tensor | None = None) -> Combined:
         """Has each chunk served by its owner. With none, only joins in. Collective."""
         self.checks.before_exchange()
         device = chunks[0].tensors[0].device if chunks else self.device
-        combined = self.route(functools.partial(self._permute_chunks, chunks, after), device)
+        try:
+            combined = self.route(functools.partial(self._permute_chunks, chunks, after), device)
+        except PeersAway:
+            if chunks:
+                raise
+            combined = Combined([], after, False)
         self.tell_listeners(combined.anchor)
         return combined
 

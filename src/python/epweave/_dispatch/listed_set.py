@@ -7,6 +7,7 @@ rows independently. Then all ranks' rows go through it together.
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor
 from .._compat.torch import submodules, version_of
 from .._errors import ExpertParallelError, refusal
 from .._probes.listed import is_watched
+from .._ranks.channel import PeersAway
 from .._sharding.listed_weights import ListedWeights
 from .chunks import Reply, TokenChunk
 from .exchange import Exchange
@@ -55,11 +57,21 @@ class ListedSet(ExpertSet):
         """Makes each call on its expert's rank, in one exchange. Collective."""
         with self.channel.sharing_errors(self.label):
             chunks = [self._chunk_of(*call) for call in calls]
-        replies, anchor, anyone = self.exchange(chunks, after)
+        try:
+            replies, anchor, anyone = self.exchange(chunks, after)
+        except PeersAway:
+            self.tell_listeners(None)
+            return Round([self._call_alone(*call) for call in calls], None, False)
         results = [
             put_together(*reply) if reply.structure else reply.tensors[0] for reply in replies
         ]
         return Round(results, anchor, anyone)
+
+    def _call_alone(self, number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self.weights.fetched(number):
+            if args and isinstance(args[0], Rpc):
+                return args[0](self, number, *args[1:], **kwargs)
+            return self.weights.expert(number)(*args, **kwargs)
 
     def _chunk_of(self, number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> TokenChunk:
         is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
@@ -88,14 +100,30 @@ class ListedSet(ExpertSet):
             groups.setdefault(chunk.expert, []).append(at)
             self.count([(self.placement.local_numbers[chunk.expert], chunk.rows)])
         outputs: dict[int, Reply] = {}
+        # An RPC may use any expert of this rank, also one of the block's other sets.
+        has_rpc = any(chunk.structure for chunk in chunks)
+        with contextlib.ExitStack() as stack:
+            for weights in (self.weights, *self.beside) if has_rpc else ():
+                stack.enter_context(weights.opened())
+            self._serve_groups(settings, chunks, timeline, groups, outputs)
+        return [outputs[at] for at in range(len(chunks))]
+
+    def _serve_groups(
+        self,
+        settings: CallSettings,
+        chunks: Sequence[TokenChunk],
+        timeline: Timeline,
+        groups: dict[int, list[int]],
+        outputs: dict[int, Reply],
+    ) -> None:
         for number, places in groups.items():
             served = [self._as_input(chunks[at]) for at in places]
             timeline.enter(COMPUTE, number, sum(chunk.rows for chunk in served))
-            replies = self._serve_one(settings, number, served)
+            with self.weights.opened(number):
+                replies = self._serve_one(settings, number, served)
             if timeline.call.observer is not None:
                 self._show(timeline, served, replies)
             outputs.update(zip(places, replies, strict=True))
-        return [outputs[at] for at in range(len(chunks))]
 
     def _serve_one(
         self, settings: CallSettings, number: int, chunks: Sequence[TokenChunk]

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat.torch import version_of, without_dispatch_modes
 from .._compat.transformers import copies_weights_for_each_row, grouping_rows
 from .._errors import ExpertParallelError, refusal
+from .._ranks.channel import PeersAway
 from .._routing.routed import Routed
 from .._routing.signature import (
     Arguments,
@@ -56,9 +57,13 @@ class StackedSet(ExpertSet):
             call, after, gather = self.tensor.split_tokens(signature, call)
         deals = self.tensor is not None and gather is None
         permute = functools.partial(self._permute, signature, call, after, deals)
-        combined = self.route(permute, call[signature.x].device)
         result: Tensor
-        result, anchor, _ = combined if gather is None else gather(combined)
+        try:
+            combined = self.route(permute, call[signature.x].device)
+        except PeersAway:
+            result, anchor = self.weights.call_alone(args, kwargs), None
+        else:
+            result, anchor, _ = combined if gather is None else gather(combined)
         self.tell_listeners(anchor)
         return result
 

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from .._client import Report, explained_blocks
 from .._compat.transformers import use_eager_attention
 from .._errors import ExpertParallelWarning, refusal
-from .._parallel_model import ParallelModel
 from .._ranks.layout import world_layout
 from .._ranks.placement import Placement
 from .._setup.blocks import FoundSet
@@ -256,15 +255,7 @@ def _leave_last_rank_idle(found: FoundSet, size: int) -> Placement:
 
 def _local_gradients(model: nn.Module, whole: Tensors) -> Tensors:
     """The part of each of one process's gradients that this rank should have."""
-    sets = ParallelModel.of(model).sets
-    shards = {id(shard.tensor): shard for each in sets for shard in each.weights.local_shards()}
-    local = {}
-    for name, parameter in model.named_parameters():
-        gradient, shard = whole[name], shards.get(id(parameter))
-        if gradient is not None and shard is not None and shard.full_shape is not None:
-            gradient = gradient.unflatten(0, (-1, shard.rows))[list(shard.experts)].flatten(0, 1)
-        local[f"{name}.grad"] = gradient
-    return local
+    return {f"{name}.grad": whole[name] for name, _ in model.named_parameters()}
 
 
 def _compare(check: str, mode: str, got: Tensors, wanted: Tensors, tolerance: float) -> Comparison:

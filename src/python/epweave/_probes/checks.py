@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from .._compat.torch import pytree, without_dispatch_modes
 from .._errors import ExpertParallelWarning
 from .._ranks.channel import Channel, Header
-from .._sharding.listed_weights import RemoteExpert
 from .._sharding.stacked_weights import StackedWeights
 from . import leftovers
 from .listed import remembers_rows, rows_to_probe, treats_rows_apart
@@ -206,13 +205,7 @@ class SetChecks:
         )
 
     def _to_compare(self) -> dict[str, Hashable]:
-        weights = self.experts.weights
-        stand_ins = {
-            str(number): vars(member)
-            for number, member in enumerate(weights[key] for key in getattr(weights, "keys", ()))
-            if isinstance(member, RemoteExpert)
-        }
-        return self.settings.to_compare(stand_ins)
+        return self.settings.to_compare({})
 
     def _take_changed(self, which: int | None) -> list[Place]:
         carried = self._carried.pop(which)

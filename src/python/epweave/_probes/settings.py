@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import without_dispatch_modes
-from .._sharding.adapters import is_local_size
 from .places import MISSING, PLAIN, Entry, Items, Place, Values, same
 from .state import State
 
@@ -78,7 +77,6 @@ class Settings:
             for place in state.places
             if place.is_read and not place.is_stored and not _OF_THE_PROCESS.search(place.label)
             if not (isinstance(place, Items) and len(place.holder) > 64)
-            if not (isinstance(place, Entry) and is_local_size(place.holder, place.key))
         ]
         by_lookup = [p for p in self._places if isinstance(p, Entry)]
         self._rest = [p for p in self._places if not isinstance(p, Entry)]

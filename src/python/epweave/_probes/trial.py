@@ -175,11 +175,8 @@ class Trial:
     def _made_up(self, name: str, real: Tensor) -> Tensor:
         shape, rows = self.weights.stacked.get(name, ((), 0))
         if name in self.weights.tables:
-            whole = self.weights.tables[name].to(real.device, real.dtype, copy=True)
-            held = [e for e in self.weights.local if e < shape[0] // rows]
-            if len(real) == len(held) * rows:  # This rank's part may have changed since.
-                whole.unflatten(0, (-1, rows))[held] = real.detach().unflatten(0, (len(held), rows))
-            return whole
+            values = self.weights.tables[name] if isinstance(real, nn.Parameter) else real
+            return values.detach().to(real.device, real.dtype, copy=True)
         if rows:
             return self.noise.weight(shape, real.dtype, windows=self.windows)
         return self.noise.instead_of(real)

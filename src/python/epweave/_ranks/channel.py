@@ -3,17 +3,19 @@
 Whenever a rank is about to dispatch, it first calls `Channel.sync_header` with a header that says
 where it is. Headers travel between the hosts, apart from the rows, so a missing rank is an
 exception and not an abort. Every rank sees every header, so all of them reach the same verdict: go
-ahead, help a rank that is elsewhere, or raise.
+ahead, help a rank that is at another block, or raise. For a rank whose script is somewhere else
+altogether, its serving thread sends a header that says so.
 """
 
 from __future__ import annotations
 
 import contextlib
-import re
+import logging
 import threading
+import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -24,18 +26,38 @@ from .._errors import ExpertParallelError, refusal
 from . import sockets
 from .frames import FrameLink, Frames
 from .frames import Header as Header
+from .server import Request, Server, in_background
+from .waiting import LOG_AFTER, SAME_WORK, Wait
 
 # The stages that `sync_header` itself acts on. Any other text is a stage that all ranks must share.
 FORWARD = "forward"
-DONE = "the end of its work"
+NO_GRAD = "forward without gradients"  # What FORWARD becomes there.
+DONE = "the end of a pass"
+JOINED = "the end of epweave.join"
 FAILED = "failed"
+AWAY = "elsewhere"
 
+# How long a rank waits before it goes on alone, for a peer that is in a collective and for any.
+_SHORT_WAIT, _LONG_WAIT = 0.5, 5
+_log = logging.getLogger("epweave")
 _COPY_STRIDE = 1 << 32
-_LOST_PEER = re.compile(r"timed out|timeout|closed|reset by peer|broken pipe", re.IGNORECASE)
 _SAME_ORDER = (
     "While gradients are on, every rank must enter the same blocks in the same order, "
     "forward and backward; call a block with zero rows where a rank has nothing for it"
 )
+
+
+class PeersAway(Exception):
+    """Nobody will serve this pass without gradients, so the caller must fetch the weights."""
+
+
+def different_weights(where: str) -> ExpertParallelError:
+    return refusal(
+        where,
+        "the ranks have made different changes to the experts' weights, and each has kept only "
+        "its own experts' part of its own",
+        "Load the checkpoint on every rank, initialise from one seed, and take the same steps",
+    )
 
 
 class GroupHeaders(NamedTuple):
@@ -48,13 +70,16 @@ class GroupHeaders(NamedTuple):
 
 class Helpable(Protocol):
     label: str
+    weights: Any  # Has `module`, `digest` and `reconcile`.
 
     def assist(self, headers: GroupHeaders) -> None:
         """Serves the other ranks' rows in an exchange to which this rank brings none."""
 
 
 class Channel:
-    def __init__(self, group: dist.ProcessGroup, control: dist.ProcessGroup) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, control: dist.ProcessGroup, server: Server
+    ) -> None:
         self.group = group  # Carries rows.
         self.control = control  # Carries headers.
         self.link = FrameLink(control)
@@ -71,6 +96,15 @@ class Channel:
         self._trail = 0
         self._copies: Counter[int] = Counter()
         self._telling: threading.Thread | None = None
+        self.on_meeting: list[Callable[[Sequence[int]], None]] = []
+        self._lock = threading.Lock()  # Held during a swap, which the serving thread may make too.
+        self._swaps = 0
+        self._swapped_at = 0.0
+        self._wait: Wait | None = None
+        self._is_alone = self._has_said_alone = False
+        self._heard: str | None = None  # A failure that was told while this rank was away.
+        self._server = server
+        self._number = server.register(self._stand_in, self._check_wait)
 
     def __deepcopy__(self, _: Any) -> Channel:
         return self  # A copy of a model runs on the same ranks.
@@ -95,40 +129,104 @@ class Channel:
     ) -> GroupHeaders:
         """Returns once the group is at `header`'s place. `private[r]` and `counts[r]` go to rank r.
 
-        When no backward pass will follow, ranks at different blocks take turns, and those that
-        are done serve the rest.
+        A pass without gradients is served by ranks at any other header, and if some are at none,
+        this raises `PeersAway`.
         """
         self._finish_telling()
+        if header.stage == FORWARD:
+            header = self._for_a_block(header)
         while True:
-            headers, told, notes, trails = self._swap(header, counts, private)
-            for rank, other in zip(self.ranks, headers, strict=True):
-                if other.stage == FAILED:
-                    raise ExpertParallelError(f"{other.body} (raised on rank {rank})")
-            if len(trails) > 1:
-                raise refusal(
-                    "the ranks are out of step",
-                    f"before {self._describe(header)}, they ran backward through different "
-                    "exchanges, so their gradients are wrong",
-                    _SAME_ORDER,
-                )
-            place = header.place
-            if all(other.place == place for other in headers):
+            headers, told, notes, _ = self._checked(header, counts, private)
+            is_away = any(other.stage == AWAY for other in headers)
+            self._is_alone = is_away and header.stage in (NO_GRAD, DONE)
+            if is_away and header.stage == NO_GRAD:
+                raise self._going_alone()
+            if is_away or (turn := self._whose_turn(header, headers)) is None:
+                if header.stage == DONE:
+                    return GroupHeaders(headers, told, notes)
+                continue
+            there = [other.place == turn.place for other in headers]
+            if turn.stage in (FORWARD, NO_GRAD) and not self._have_same_weights(turn, headers):
+                if header.place == turn.place:
+                    raise PeersAway
+                continue
+            if all(there):
+                for callback in self.on_meeting:
+                    callback(self.ranks)
                 return GroupHeaders(headers, told, notes)
-            if any(other.stage not in (FORWARD, DONE) or other.backward for other in headers):
-                raise self._out_of_step(headers)
-            block = min(other.block for other in headers if other.stage == FORWARD)
-            there = [other.block == block for other in headers]
             first = GroupHeaders(
-                [
-                    other if is_there else None
-                    for other, is_there in zip(headers, there, strict=True)
-                ],
+                [h if is_there else None for h, is_there in zip(headers, there, strict=True)],
                 [line if is_there else () for line, is_there in zip(told, there, strict=True)],
                 [note if is_there else None for note, is_there in zip(notes, there, strict=True)],
             )
-            if header.block == block:
+            if header.place == turn.place:
                 return first
-            self.sets[block].assist(first)
+            self.sets[turn.block].assist(first)
+
+    def _for_a_block(self, header: Header) -> Header:
+        weights = self.sets[header.block].weights
+        digest = weights.digest() if self.size > 1 else 0
+        if torch.is_grad_enabled():
+            return header._replace(digest=digest)
+        # One rank may be evaluating while another trains under reentrant checkpointing.
+        mode = weights.module.training + 2 * any(map(torch.is_autocast_enabled, self._devices))
+        return header._replace(stage=NO_GRAD, serial=mode, digest=digest)
+
+    def _checked(self, header: Header, counts: Any = None, private: Any = None) -> Frames:
+        trail = self._trail
+        frames = self._swap(header, counts, private)
+        if (failure := self._failure_in(frames.headers)) is not None:
+            raise ExpertParallelError(failure)
+        if any(other.stage == AWAY for other in frames.headers):
+            self._trail = trail
+        elif len(frames.trails) > 1:
+            raise refusal(
+                "the ranks are out of step",
+                f"before {self._describe(header)}, they ran backward through different "
+                "exchanges, so their gradients are wrong",
+                _SAME_ORDER,
+            )
+        return frames
+
+    def _failure_in(self, headers: Sequence[Header]) -> str | None:
+        failed = ((r, h) for r, h in zip(self.ranks, headers, strict=True) if h.stage == FAILED)
+        return next((f"{header.body} (raised on rank {rank})" for rank, header in failed), None)
+
+    def _whose_turn(self, header: Header, headers: list[Header]) -> Header | None:
+        """A header of those that go next. None if ranks that have ended a pass are to leave."""
+        if all(other.place == header.place for other in headers):
+            return header
+        passes = [other for other in headers if other.stage == NO_GRAD]
+        if all(h.stage in (FORWARD, DONE, JOINED) and not h.backward for h in headers):
+            passes = [other for other in headers if other.stage == FORWARD]
+        if passes:
+            return min(passes, key=lambda other: other.place)
+        if any(other.stage == DONE for other in headers):
+            return None
+        raise self._out_of_step(headers)
+
+    def _have_same_weights(self, turn: Header, headers: list[Header]) -> bool:
+        """With gradients, it is an error if they have not."""
+        block = self.sets[turn.block]
+        if any(other.place != turn.place for other in headers):  # Those that help have yet to say.
+            digest = block.weights.digest()
+            headers = self._checked(Header("serving", turn.block, digest=digest)).headers
+        if len({other.digest for other in headers}) == 1 or block.weights.reconcile():
+            return True
+        if turn.stage == NO_GRAD:
+            return False
+        raise different_weights(block.label)
+
+    def _going_alone(self) -> PeersAway:
+        if not self._has_said_alone:
+            self._has_said_alone = True
+            _log.warning(
+                "Rank %d runs the model while others do not, so it fetches their experts' weights, "
+                "which is slow. To have them serve it, put `with epweave.join(model):` around this "
+                "on every rank.",
+                self.ranks[self.rank],
+            )
+        return PeersAway()
 
     def skip_header(self, header: Header) -> None:
         """Goes on unchecked. The next `sync_header` raises if the ranks skipped different ones."""
@@ -150,7 +248,7 @@ class Channel:
 
         Without `wait` it raises at once, for where the others may be in some other collective.
         """
-        if vars(error).get("_ep_shared") == id(self):
+        if isinstance(error, PeersAway) or vars(error).get("_ep_shared") == id(self):
             raise error
         text = str(error)
         if not isinstance(error, ExpertParallelError):
@@ -181,24 +279,26 @@ class Channel:
         except Exception as error:
             self.fail(where, error)
 
+    @property
+    def is_waiting_for_all(self) -> bool:
+        wait = self._wait
+        return wait is not None and wait.swap > 0 and wait.header.stage not in (NO_GRAD, DONE)
+
     @contextlib.contextmanager
-    def waiting(self, header: Header) -> Iterator[None]:
-        """Names the block when a collective fails."""
+    def waiting(
+        self, header: Header, ranks: Sequence[int] | None = None, swap: int = 0
+    ) -> Iterator[None]:
+        """Around a collective of the group, or of `ranks`: says who is missing if it takes long."""
+        outer, wait = self._wait, Wait(self._server, header, ranks or self.ranks, swap)
+        self._wait = wait
         try:
             yield
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, ExpertParallelError):
             raise
         except (RuntimeError, OSError) as error:
-            where, place = f"rank {self.ranks[self.rank]}", self._describe(header)
-            if not _LOST_PEER.search(str(error)):
-                cause = f"could not communicate at {place} ({error})"
-                raise refusal(where, cause, "Check the process group and the devices") from error
-            raise refusal(
-                where,
-                f"timed out or lost a peer at {place}",
-                "Every rank of an expert group must run the model, and its backward pass, "
-                "the same number of times; give a rank that has no data an empty or dummy batch",
-            ) from error
+            raise wait.explained(error, self._describe(header)) from error
+        finally:
+            self._wait = outer
 
     def _swap(
         self, header: Header, counts: Sequence[Sequence[int]] | None, private: Sequence[Any] | None
@@ -206,8 +306,68 @@ class Channel:
         trail, self._trail = self._trail, 0
         if self.size == 1:
             return Frames([header], list(counts or [()]), list(private or [None]), {trail})
-        with self.waiting(header):
-            return self.link.swap(header, trail, counts, private)
+        with self._lock:
+            if self._heard is not None:
+                heard, self._heard = self._heard, None
+                raise ExpertParallelError(heard)
+            self._swaps += 1
+            if self._is_alone and header.stage in (NO_GRAD, DONE):
+                self._ask_to_stand_in(self._swaps, True, _LONG_WAIT)
+            try:
+                with self.waiting(header, swap=self._swaps):
+                    return self.link.swap(header, trail, counts, private)
+            finally:
+                self._swapped_at = time.monotonic()
+
+    # On other threads than the script's.
+
+    def _check_wait(self) -> None:
+        wait = self._wait
+        if wait is None or (waited := time.monotonic() - wait.start) < wait.checked + _SHORT_WAIT:
+            return
+        may_go_alone = wait.header.stage in (NO_GRAD, DONE, FAILED)
+        wait.checked = waited if may_go_alone else waited + min(waited, _LONG_WAIT)
+        if wait.swap:
+            in_background(self._ask_to_stand_in, wait.swap, may_go_alone, waited)
+        if waited > LOG_AFTER and not wait.is_logged:
+            wait.is_logged = True
+            in_background(wait.log, self._describe(wait.header))
+
+    def _ask_to_stand_in(self, swap: int, may_go_alone: bool, waited: float) -> None:
+        numbers = [swap, may_go_alone, waited >= _LONG_WAIT]
+        with contextlib.suppress(RuntimeError):  # The swap itself finds a dead peer.
+            peers = (rank for rank in self.ranks if rank != self._server.rank)
+            for wait in [self._server.ask(rank, self._number, numbers) for rank in peers]:
+                wait()
+
+    def _stand_in(self, request: Request) -> None:
+        """Sends the header that a peer is waiting for, if this rank's script is not about to."""
+        server = self._server
+        server.answer(request, 0)
+        swap, may_go_alone, has_waited = request.numbers
+        is_idle = has_waited and time.monotonic() - self._swapped_at > _LONG_WAIT
+        if server.is_leaving and not may_go_alone:
+            cause = "it has reached the end of its script, and the others are still in the model"
+            header = Header(FAILED, body=str(refusal(f"rank {server.rank}", cause, SAME_WORK)))
+        elif may_go_alone and (server.is_leaving or is_idle or self._is_in_collective()):
+            header = Header(AWAY)
+        else:
+            return
+
+        def send() -> None:
+            if self._lock.acquire(timeout=0.01):
+                with contextlib.suppress(RuntimeError, OSError):
+                    if self._swaps < swap:
+                        self._swaps += 1
+                        headers = self.link.swap(header, 0, None, None).headers
+                        self._heard = self._heard or self._failure_in(headers)
+                self._lock.release()
+
+        in_background(send)
+
+    def _is_in_collective(self) -> bool:
+        """One of the script's own."""
+        return self._wait is None and self._server.own_whereabouts().in_collective
 
     def _describe(self, header: Header) -> str:
         block = self.sets.get(header.block)

@@ -38,6 +38,7 @@ class Header(NamedTuple):
     details: Hashable = None  # Pickled once.
     payload: bytes | bytearray = b""
     wanted_room: int = 0  # For the payloads of later headers, in bytes.
+    digest: int = 0  # Of the changes that this rank has made to the block's weights.
 
     @property
     def place(self) -> tuple[str, int, int]:
@@ -58,6 +59,7 @@ class _Numbers(NamedTuple):
     block: int
     serial: int
     trail: int
+    digest: int
     wanted_room: int
     longest: int  # The most that the sender has for any peer, without the payload.
     payload: int  # Lengths in bytes, from here on.
@@ -95,7 +97,8 @@ class FrameLink:
             common = pickle.dumps((kind if number == _UNKNOWN else None, header.body))
             pickles = [pickle.dumps((common, part)) for part in private or [None] * self._size]
         longest = max(len(a) + len(b) for a, b in zip(numbers, pickles, strict=True))
-        shared = number, header.block, header.serial, trail, header.wanted_room, longest
+        place = number, header.block, header.serial
+        shared = *place, trail, header.digest, header.wanted_room, longest
         heads = [
             _NUMBERS.pack(*shared, len(header.payload), len(a), len(b))
             for a, b in zip(numbers, pickles, strict=True)
@@ -155,7 +158,9 @@ class FrameLink:
             stage, backward, details = kind
             payload = content[: each.payload]
             frames.headers.append(
-                Header(stage, each.block, each.serial, backward, body, details, payload)
+                Header(
+                    stage, each.block, each.serial, backward, body, details, payload, 0, each.digest
+                )
             )
             frames.counts.append(array("q", content[each.payload : end]))
             frames.private.append(private)

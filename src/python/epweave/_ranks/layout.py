@@ -17,8 +17,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .._compat.torch import timeout_of
 from .._errors import ExpertParallelError, refusal
-from .channel import Channel
-from .mesh import Grid, Groups, axis_sizes, grid_of, neighbours
+from .channel import Channel, Header
+from .mesh import Grid, axis_sizes, grid_of, neighbours
+from .server import Server
+
+_NEVER = timedelta(days=3650)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Layout:
     batch: dist.ProcessGroup  # One rank of the stage for each batch. Their losses are averaged.
     world: dist.ProcessGroup  # On the CPU.
     grid: Grid
+    server: Server
+    shared: dict[Any, Any] = field(compare=False)  # What models on these groups make only once.
     sequence_parallel: bool = False
     given_mesh: DeviceMesh | None = field(default=None, compare=False)
 
@@ -50,7 +55,8 @@ class Layout:
     def from_everyone(self, value: Any) -> list[Any]:
         """Each rank's value. Collective over the world."""
         values = [None] * self.world.size()
-        dist.all_gather_object(values, value, group=self.world)
+        with self.channel.waiting(Header("a call that every rank makes"), range(len(values))):
+            dist.all_gather_object(values, value, group=self.world)
         return values
 
     @contextlib.contextmanager
@@ -67,10 +73,17 @@ class Layout:
                 raise ExpertParallelError(f"{text} (raised on rank {rank})")
 
 
-@functools.lru_cache(maxsize=1)
+_worlds: dict[object, dict[Any, Any]] = {}
+
+
 def _shared(world: object) -> dict[Any, Any]:
     """Groups cost sockets, threads and device memory, so models share them in one world."""
-    return {}
+    if world not in _worlds:
+        for ended in _worlds.values():
+            if Server in ended:
+                ended[Server].close()
+        _worlds.clear()
+    return _worlds.setdefault(world, {})
 
 
 def world_size() -> int:
@@ -107,31 +120,34 @@ def world_layout(
 
 def mesh_of(sizes: dict[str, int]) -> DeviceMesh:
     """A mesh over the world, with the last axis fastest. Collective."""
-    known: dict[Any, DeviceMesh] = _shared(dist.group.WORLD)
+    known = _shared(dist.group.WORLD)
     key = tuple(sizes.items())
     if key not in known:
         known[key] = init_device_mesh(
             _device_type(), tuple(sizes.values()), mesh_dim_names=tuple(sizes)
         )
-    return known[key]
+    mesh: DeviceMesh = known[key]
+    return mesh
 
 
 def _open(grid: Grid, timeout: timedelta | None) -> Layout:
-    @functools.cache
-    def for_gradients(groups: Groups) -> dist.ProcessGroup:
-        if len(groups) == 1 and timeout is None:
-            assert dist.group.WORLD is not None
-            return dist.group.WORLD
-        return own_group(groups, timeout)
-
+    # Not the world's own, on which another thread may be saving a checkpoint.
+    for_gradients = functools.cache(functools.partial(own_group, timeout=timeout))
+    everyone, known = [range(world_size())], _shared(dist.group.WORLD)
+    world = own_group(everyone, timeout, "gloo")
+    if Server not in known:
+        known[Server] = Server(own_group(everyone, _NEVER, "gloo"))
+    server = known[Server]
     return Layout(
-        channel=open_channel(grid.experts, timeout),
+        channel=open_channel(grid.experts, timeout, server),
         replicas=for_gradients(grid.replicas) if len(grid.replicas[0]) > 1 else None,
         data=for_gradients(grid.stages),
-        tensor=open_channel(grid.tensor, timeout) if len(grid.tensor[0]) > 1 else None,
+        tensor=open_channel(grid.tensor, timeout, server) if len(grid.tensor[0]) > 1 else None,
         batch=for_gradients(grid.batch),
-        world=own_group([range(world_size())], timeout, "gloo"),
+        world=world,
         grid=grid,
+        server=server,
+        shared={},
     )
 
 
@@ -140,13 +156,15 @@ def _device_type() -> str:
     return "cpu" if accelerator is None else accelerator.type
 
 
-def open_channel(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> Channel:
+def open_channel(
+    groups: Sequence[Sequence[int]], timeout: timedelta | None, server: Server
+) -> Channel:
     """Opens this rank's channel. Every rank of the world must list all the expert groups.
 
     The groups are new ones, so that tokens do not queue behind the collectives of DDP and FSDP2,
     and a rank that is out of step cannot take one kind of message for another.
     """
-    return Channel(own_group(groups, timeout), own_group(groups, timeout, "gloo"))
+    return Channel(own_group(groups, timeout), own_group(groups, timeout, "gloo"), server)
 
 
 def own_group(

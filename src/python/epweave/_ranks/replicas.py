@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._compat.torch import devices_of, timeout_of
 from .._errors import refusal
 from .layout import Layout, own_group
 
+_ODD = 0x2C1B3C6D
 _CHUNK = 1 << 20
 
 # For a group, one on gloo that has at least its ranks. Objects that travel over NCCL go by way of
@@ -22,13 +23,12 @@ _CHUNK = 1 << 20
 _hosts: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
-def make_alike(model: nn.Module, layout: Layout) -> None:
+def make_alike(label: str, parameters: Mapping[str, Tensor], layout: Layout) -> None:
     """Leaves alone what is on the meta device or already distributed. Collective."""
-    label = type(model).__name__
     _open_host_group(layout)
     named = {
         name: tensor.data
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        for name, tensor in parameters.items()
         if type(tensor.data) is Tensor and not tensor.is_meta and tensor.layout == torch.strided
     }
     tensors = list(named.values())
@@ -99,7 +99,9 @@ def comm_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
+    flat = tensor.reshape(-1)
+    # One element may have any stride.
+    return (flat if len(flat) > 1 else flat.as_strided(flat.shape, (1,))).view(torch.uint8)
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -110,19 +112,21 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
             at for at, tensor in enumerate(tensors) if tensor.device == device and tensor.numel()
         ]
         longest = max((tensors[at].nbytes for at in here), default=0)
-        # Weighted by position, so that two permutations of the same values differ.
-        odd = torch.arange(1, 2 * min(longest, _CHUNK) + 1, 2, dtype=torch.int32, device=device)
-        found = [_checksum(tensors[at].detach(), odd) for at in here]
+        # Mixed with their places, so that two permutations of the same values differ.
+        places = torch.arange(min(longest, _CHUNK), dtype=torch.int32, device=device).mul_(_ODD)
+        found = [_checksum(tensors[at].detach(), places) for at in here]
         for at, value in zip(here, torch.stack(found).tolist() if found else (), strict=True):
             sums[at] = value
     return sums
 
 
-def _checksum(tensor: Tensor, odd: Tensor) -> Tensor:
+def _checksum(tensor: Tensor, places: Tensor) -> Tensor:
     words = as_bytes(tensor.contiguous())
     if tensor.element_size() > 1:
         words = words.view(torch.int32 if tensor.element_size() >= 4 else torch.int16)
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for number, chunk in enumerate(words.split(_CHUNK), 1):
-        total.add_((chunk * odd[: len(chunk)]).sum(), alpha=number)
+        mixed = chunk + places[: len(chunk)]
+        mixed ^= mixed >> 16  # Or a change of exponent, as from 1.0 to 2.0, could cancel out.
+        total.add_(mixed.mul_(_ODD).sum(), alpha=number)
     return total

@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from .._boundary.boundary import Boundary
 from .._boundary.declared import Declared
-from .._compat.torch import submodules
 from .._compat.transformers import is_model
 from .._compat.versions import check_versions
 from .._dispatch.chunks import ChunkDispatcher
@@ -24,25 +22,23 @@ from .._dispatch.listed_set import ListedSet
 from .._dispatch.scheduled.dispatcher import ScheduledDispatcher
 from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
-from .._guards.generation import serve_until_all_finish
-from .._guards.lengths import LengthCheck
-from .._guards.replica_checks import ReplicaChecks
-from .._guards.shard_state import ShardState, take_whole_weights
-from .._guards.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
-from .._parallel_model import DENSE_STAGE
-from .._probes.outside import watch_weights
+from .._parallel_model import DENSE_STAGE, shared_parameters
 from .._ranks.layout import Layout, mesh_of, world_layout, world_size
 from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
-from .._sharding.references import StoredReferences
-from .._sharding.weights import named_tensors
+from .._sharding.store import Store
 from .._training.dense import sum_over_the_sequence
 from .._training.gradients import GradientSync
+from .._training.joining import serve_until_all_finish
+from .._training.loading import take_whole_weights
+from .._training.stepping import watch_optimizers
+from .._training.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
 from .freshness import check_current
 from .in_memory import MemoryRewrite, rewritten_in_memory
 from .plan import Plan, PlanSource
+from .ties import StoredViews, check_ties, check_ties_between_stages
 
 Model = TypeVar("Model", bound=nn.Module)
 Placer = Callable[[FoundSet, int], Placement]  # From a set and the expert group's size.
@@ -118,34 +114,33 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
             place = place.place
         found = {id(f): f for block in blocks for f in block.sets.values() if f is not None}
         placed = [(f, place(f, channel.size)) for f in found.values()]
-        _check_ties(model, placed)
+        check_ties(model, placed)
         for _, placement in placed:  # It may need the binary. What it gets is cached.
             EXECUTORS[executor]().prepare(placement, channel)
     if not any(_agree(model, layout, placed, executor)) and is_dense:
         find_blocks(model)  # No stage has a block, which this explains.
-    make_alike(model, layout)
+    make_alike(type(model).__name__, shared_parameters(model), layout)
+    check_ties_between_stages(model, layout)
 
     sets: dict[int, ExpertSet] = {}
-    done: set[int] = set()
     findings: dict[Hashable, Any] = {}
-    names = {id(f): [name for name, *_ in f.weights.claims(p) if f.is_listed] for f, p in placed}
-    references = StoredReferences([(f.weights, placement) for f, placement in placed], channel)
+    store = Store.of(layout)
+    views = StoredViews([shard.tensor for f, _ in placed for shard in f.weights.shards()])
+    # Under sequence parallelism, the ranks of `tp` have parts of one loss, which add up.
+    scale = (layout.tensor.size if layout.tensor and layout.sequence_parallel else 1) / channel.size
     for f, placement in placed:
-        f.weights.shard(placement, channel.rank, done)
+        f.weights.shard(placement, store, scale)
         sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
         sets[id(f)].findings = findings
     for block in blocks:
         _turn_on(block, layout, sets, declared.get(block.name))
-    watch_weights(model, [expert_set.checks for expert_set in sets.values()], references)
+    views.replace_in(model)
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
-    checks = ReplicaChecks.of(model)
-    for key, expert_set in sets.items():
-        checks.accept_experts(expert_set)
-        ShardState(expert_set, names[key], checks)
     model.register_load_state_dict_pre_hook(take_whole_weights)
     GradientSync.install(model)
-    hide_from_wrappers(model, list(sets.values()))
+    hide_from_wrappers(list(sets.values()))
+    watch_optimizers()
     serve_until_all_finish(model, channel)
     return model
 
@@ -171,69 +166,12 @@ def _turn_on(
         if isinstance(expert_set, ListedSet):
             others = (s for s in own if isinstance(s, ListedSet) and s is not expert_set)
             expert_set.beside += (other.weights for other in others)
-        # A declared boundary's function is written for the slices.
-        if isinstance(expert_set, StackedSet) and declared is None and layout.channel.size > 1:
-            expert_set.weights.guard.cover(block.module)
     boundary.on_entry.append(partial(check_wrappers, block.label, own))
-    boundary.on_entry += [LengthCheck(s) for s in own if isinstance(s, StackedSet)]
     if layout.sequence_parallel and layout.tensor is not None:
         size = layout.tensor.size
         boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))
     vars(block.module).update(ep_enable=True, _ep_boundary=boundary)
     block.module.register_forward_hook(boundary.anchor_loose_ends, prepend=True)
-
-
-def _check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) -> None:
-    claimed: dict[int, tuple[FoundSet, str, object]] = {}
-    slots = set()  # Where the sharded tensors are registered, whatever paths lead there.
-    for found, placement in placed:
-        owners = placement.owners
-        if len(owners) != sum(found.weights.runs) or not set(owners) <= set(range(placement.size)):
-            raise refusal(
-                found.weights.label,
-                f"the placement {list(owners)} is not one for {sum(found.weights.runs)} experts "
-                f"on {placement.size} ranks",
-                "Make the plan again for this model",
-            )
-        for name, tensor, target in found.weights.claims(placement):
-            if isinstance(tensor, DTensor):
-                raise refusal(
-                    found.weights.label,
-                    f"`{name}` is already sharded as a DTensor",
-                    "Call parallelize before fully_shard, and leave the experts out of any "
-                    "tensor-parallel plan",
-                )
-            slots.add(_slot(found.weights.module, name, found.is_listed))
-            _, first, first_target = claimed.setdefault(id(tensor), (found, name, target))
-            if target != first_target:
-                raise refusal(
-                    found.weights.label,
-                    f"`{name}` is tied to `{first}`, which is placed on other ranks",
-                    "Untie them, or keep the shared weight on the block",
-                )
-    for name, tensor in named_tensors(model):
-        if id(tensor) in claimed:
-            found, own, _ = claimed[id(tensor)]
-            if not any(step in slots for step in _steps(model, name)):
-                raise refusal(
-                    found.weights.label,
-                    f"`{own}` is tied to `{name}`, which every rank needs",
-                    "Untie them, or keep the shared weight on the block",
-                )
-
-
-def _slot(module: nn.Module, name: str, is_listed: bool) -> tuple[int, str]:
-    """The edge of the module tree that sharding cuts: a list's member, or a stacked tensor."""
-    return _steps(module, name)[0 if is_listed else -1]
-
-
-def _steps(module: nn.Module, name: str) -> list[tuple[int, str]]:
-    *path, last = name.split(".")
-    steps = []
-    for key in path:
-        steps.append((id(module), key))
-        module = submodules(module)[key]
-    return [*steps, (id(module), last)]
 
 
 def _agree(

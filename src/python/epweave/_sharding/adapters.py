@@ -1,12 +1,12 @@
 """LoRA on stacked weights, as PEFT's `target_parameters` makes it. PEFT is not imported here.
 
 PEFT wraps the weight's module once for each such weight, and adds the product of two factors to
-the weight during a call. Each expert has its own part of both, so they are sliced with the weight.
-A wrapper that is made after sharding sees the slice, and so has the same shapes.
+the weight during a call. Each expert has its own part of both, so they are sharded like it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import submodules
+from .local import Entry
 from .weights import LocalShard, named_tensors
 
 
@@ -56,28 +57,36 @@ def factors(wrapper: Any, path: str, weight: LocalShard) -> Iterator[LocalShard]
     shape = weight.full_shape
     assert shape is not None
     for adapter, first in wrapper.lora_A.items():
-        a, b, r = first.weight, wrapper.lora_B[adapter].weight, wrapper.r[adapter]
-        name_a, name_b = (f"{path}lora_{factor}.{adapter}.weight" for factor in "AB")
+        second, r = wrapper.lora_B[adapter], wrapper.r[adapter]
+        a, b = (
+            weight._replace(
+                name=f"{path}lora_{factor}.{adapter}.weight",
+                tensor=layer.weight,
+                entry=Entry(layer, "weight"),
+            )
+            for factor, layer in zip("AB", (first, second), strict=True)
+        )
         if len(shape) == 2:  # Its experts are runs of rows, and all of them share the first factor.
-            yield LocalShard(name_b, b, weight.experts, (shape[0], r), weight.rows)
+            yield b._replace(full_shape=(shape[0], r))
         else:
-            yield LocalShard(name_a, a, weight.experts, (shape[0] * r, a.shape[1]), r)
-            yield LocalShard(name_b, b, weight.experts, (len(b), shape[0] * r), r, interleaved=True)
+            yield a._replace(full_shape=(shape[0] * r, first.in_features), rows=r)
+            yield b._replace(
+                full_shape=(second.out_features, shape[0] * r), rows=r, interleaved=True
+            )
 
 
-def resize(wrapper: Any, shape: tuple[int, ...], length: int) -> None:
-    """Tells the wrapper the length of its weight, which has `shape` when whole."""
-    if len(shape) == 2:
-        wrapper.out_features = length
-        return
-    wrapper.num_experts = length
-    if length < 2:
-        wrapper.get_delta_weight = functools.partial(_delta_weight, wrapper)
-
-
-def is_local_size(attributes: Any, name: Any) -> bool:
-    """Whether `resize` sets this attribute, which may then differ between ranks."""
-    return name in ("num_experts", "out_features") and bool(attributes.get("parameter_name", None))
+@contextlib.contextmanager
+def resized(wrapper: Any, shape: tuple[int, ...], length: int) -> Iterator[None]:
+    """Tells the wrapper the length of its weight for a while, which has `shape` when whole."""
+    state, name = vars(wrapper), "out_features" if len(shape) == 2 else "num_experts"
+    whole, state[name] = state[name], length
+    if len(shape) > 2 and length < 2:
+        state["get_delta_weight"] = functools.partial(_delta_weight, wrapper)
+    try:
+        yield
+    finally:
+        state[name] = whole
+        state.pop("get_delta_weight", None)
 
 
 def _delta_weight(wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:

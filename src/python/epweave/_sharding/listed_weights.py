@@ -1,19 +1,21 @@
-"""Shards experts that are separate modules or tensors, by swapping remote ones for placeholders."""
+"""Shards experts that are separate modules or tensors, each of which one rank holds."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch import own_buffers, own_parameters, submodules
-from .._errors import ExpertParallelError, RemoteAttributeError, refusal
+from .._compat.torch import own_parameters, submodules
+from .._errors import refusal
 from .._ranks.placement import Placement
-from .weights import LocalShard, named_tensors
+from .local import Entry
+from .store import Store
+from .weights import LocalShard, Weights, named_tensors
 
 PARAMETER_LISTS = (nn.ParameterList, nn.ParameterDict)
 LISTS = (nn.ModuleList, nn.ModuleDict, *PARAMETER_LISTS)
@@ -31,31 +33,7 @@ class Slot(NamedTuple):
     like: Any  # Has the structure of what belongs there. Its values mean nothing.
 
 
-class RemoteExpert(nn.Module):
-    """Stands in for an expert that lives on another rank."""
-
-    def __init__(self, label: str, key: str, owner: int) -> None:
-        super().__init__()
-        self._ep_about = f"{label}: expert {key} lives on rank {owner} of the expert group"
-        self._ep_owner = owner
-
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ExpertParallelError(
-            f"{self._ep_about}, and was called outside a rewritten loop. "
-            "Run `epweave explain` on the file that calls it."
-        )
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise RemoteAttributeError(
-            f"{vars(self).get('_ep_about')}, so its `{name}` cannot be read here. "
-            "Keep what every rank needs on the block, or use epweave.full_state_dict."
-        )
-
-    def extra_repr(self) -> str:
-        return f"rank={self._ep_owner}"
-
-
-class ListedWeights:
+class ListedWeights(Weights):
     def __init__(
         self, module: nn.Module, label: str, *, is_block: bool, prefix: str = "", deep: bool = False
     ) -> None:
@@ -80,22 +58,20 @@ class ListedWeights:
             keys = [key for key in keys if key[-1].isdigit()] or keys
         self.keys = keys  # By expert number. Members without state have none, and stay.
         self.runs: tuple[int, ...] = (len(keys),)
-        self.local: tuple[int, ...] = ()
-        self._sorts: list[Hashable] = []  # By expert number. Those of a sort have one structure.
-        self._hollows: dict[Hashable, Any] = {}
+
+    def _holder_of(self, key: str) -> tuple[nn.Module, str]:
+        *path, last = key.split(".")
+        return functools.reduce(
+            lambda outer, step: submodules(outer)[step], path, self.module
+        ), last
 
     def _place_of(self, key: str) -> tuple[dict[str, Any], str]:
-        *path, last = key.split(".")
-        holder = functools.reduce(lambda outer, step: submodules(outer)[step], path, self.module)
+        holder, last = self._holder_of(key)
         return _table_of(holder), last
 
     def __getitem__(self, key: str) -> Any:
         table, last = self._place_of(key)
         return table[last]
-
-    def __setitem__(self, key: str, member: Any) -> None:
-        table, last = self._place_of(key)
-        table[last] = member
 
     def expert(self, number: int) -> Any:
         return self[self.keys[number]]
@@ -103,40 +79,26 @@ class ListedWeights:
     def member(self, name: str, number: int) -> Any:
         return self.expert(number)
 
-    def claims(self, placement: Placement) -> Iterator[tuple[str, Tensor, object]]:
-        for key, owner in zip(self.keys, placement.owners, strict=True):
-            for name, tensor in _tensors(key, self[key]):
-                yield name, tensor, owner
+    def shards(self) -> Iterator[LocalShard]:
+        for number, key in enumerate(self.keys):
+            if isinstance(member := self[key], Tensor):
+                yield LocalShard(key, member, (number,), entry=Entry(*self._holder_of(key)))
+                continue
+            for path, module in member.named_modules(prefix=key, remove_duplicate=False):
+                for name, tensor in own_parameters(module).items():
+                    if tensor is not None:
+                        entry = Entry(module, name)
+                        yield LocalShard(f"{path}.{name}", tensor, (number,), entry=entry)
 
-    def shard(self, placement: Placement, rank: int, done: set[int]) -> None:
-        """May be called again, once this rank's experts by a new placement are in their places."""
-        self.local = placement.held[rank]
-        is_first = not self._sorts
-        for key, owner in zip(self.keys, placement.owners, strict=True):
-            member = self[key]
-            if is_first:
-                self._sorts.append(sort := _sort_of(member))
-                if sort not in self._hollows:
-                    self._hollows[sort] = _hollow(member)
-            if not isinstance(member, nn.Module):
-                self[key] = member if owner == rank else None
-            elif owner != rank:
-                self[key] = RemoteExpert(self.label, key, owner).train(member.training)
-            elif is_first and self._deep:
-                for module in member.modules():
-                    vars(module)[_SETTINGS] = _plain_attributes(module)
-
-    def local_shards(self) -> Iterator[LocalShard]:
-        for expert in self.local:
-            key = self.keys[expert]
-            for name, tensor in _tensors(key, self[key]):
-                yield LocalShard(name, tensor, (expert,))
+    def shard(self, placement: Placement, store: Store, scale: float) -> None:
+        super().shard(placement, store, scale)
+        for member in map(self.__getitem__, self.keys) if self._deep else ():
+            for module in member.modules() if isinstance(member, nn.Module) else ():
+                vars(module)[_SETTINGS] = _plain_attributes(module)
 
     def slots(self) -> Iterator[Slot]:
-        # A local expert of the same sort has followed every cast, move and new adapter.
-        alike = self._hollows | {self._sorts[number]: self.expert(number) for number in self.local}
         for number, key in enumerate(self.keys):
-            yield Slot(*self._place_of(key), key, number, alike[self._sorts[number]])
+            yield Slot(*self._place_of(key), key, number, self[key])
 
 
 def unchanged_setting(module: nn.Module, name: str) -> Any:
@@ -178,28 +140,3 @@ def _tensors(key: str, member: Any) -> Iterator[tuple[str, Tensor]]:
         yield key, member
     else:
         yield from ((f"{key}.{name}", tensor) for name, tensor in named_tensors(member))
-
-
-def _sort_of(member: Any) -> tuple[Any, ...]:
-    modules = member.named_modules() if isinstance(member, nn.Module) else ()
-    return (
-        *((name, type(module), *vars(module)) for name, module in modules),
-        *((name, t.shape, t.dtype, t.requires_grad) for name, t in _tensors("", member)),
-    )
-
-
-def _hollow(member: Any) -> Any:
-    """Its classes, names and shapes, without its memory."""
-    if member is None:
-        return None
-    if isinstance(member, Tensor):
-        blank = torch.empty(member.shape, dtype=member.dtype, device="meta")
-        return blank.requires_grad_(member.requires_grad)
-    hollow = object.__new__(type(member))
-    vars(hollow).update(
-        {name: callable if callable(v) else None for name, v in vars(member).items()}
-    )
-    vars(hollow).update(vars(nn.Module()))
-    for table in (own_parameters, own_buffers, submodules):
-        table(hollow).update({name: _hollow(part) for name, part in table(member).items()})
-    return hollow

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch import submodules
-from .._ranks.placement import Placement
+from .._compat.torch import own_parameters, submodules
 from .listed_weights import ListedWeights
 from .stacked_weights import StackedWeights
 from .weights import LocalShard
@@ -40,22 +39,9 @@ class ParameterListWeights(StackedWeights):
     def _lengths(self, tensors: dict[str, Tensor], named: list[int]) -> tuple[list[int], set[int]]:
         return [len(next(iter(self._lists.values())).keys)], set()
 
-    def claims(self, placement: Placement) -> Iterator[tuple[str, Tensor, object]]:
+    def shards(self) -> Iterator[LocalShard]:
         for path, weights in self._lists.items():
-            yield from ((f"{path}.{key}", *rest) for key, *rest in weights.claims(placement))  # type: ignore[misc]
-
-    def shard(self, placement: Placement, rank: int, done: set[int]) -> None:
-        self.hold(placement.held[rank])
-        for weights in self._lists.values():
-            weights.shard(placement, rank, done)
-        self.guard_forward()
-
-    def local_shards(self) -> Iterator[LocalShard]:
-        for path, weights in self._lists.items():
-            yield from (s._replace(name=f"{path}.{s.name}") for s in weights.local_shards())
-
-    def check_lengths(self) -> None:
-        """No tensor here is a slice."""
+            yield from (s._replace(name=f"{path}.{s.name}") for s in weights.shards())
 
     @contextlib.contextmanager
     def recounted(self, module: nn.Module, experts: Sequence[int]) -> Iterator[None]:
@@ -66,7 +52,10 @@ class ParameterListWeights(StackedWeights):
             undo.append((table, key, table[key]))
             is_real = module is self.module
             members = map(weights.expert, experts) if is_real else self._made_up(weights, experts)
-            table[key] = nn.ParameterList(members)
+            table[key] = nn.ParameterList([None] * len(experts))
+            for number, member in enumerate(members):  # As they are, with their history.
+                del vars(table[key])[str(number)]
+                own_parameters(table[key])[str(number)] = member
         try:
             with super().recounted(module, experts):
                 yield

@@ -15,6 +15,7 @@ from .._compat.torch import own_parameters
 from .._errors import refusal
 from .listed_weights import Slot
 from .stacked_weights import StackedWeights
+from .weights import Weights
 
 
 class SlicedWeights(StackedWeights):
@@ -31,8 +32,9 @@ class SlicedWeights(StackedWeights):
                     "Give it the shape (experts, ...)",
                 )
 
-    def guard_forward(self) -> None:
-        """The module is the block, or is called with a number that says what it needs."""
+    def opened(self, number: int | None = None) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        """The code goes on counting all experts."""
+        return Weights.opened(self)
 
     def _tables(self) -> Iterator[tuple[dict[str, Any], str, str]]:
         for name in self.stacked:
@@ -48,12 +50,13 @@ class SlicedWeights(StackedWeights):
 
     def member(self, name: str, number: int) -> Tensor:
         stack: Tensor = operator.attrgetter(name)(self.module)
-        return stack[self.local.index(number)]
+        return stack[self.local.index(number) if self._is_open else number]
 
     @contextlib.contextmanager
     def numbered(self) -> Iterator[None]:
         """Lets the module index its slices by the numbers that the experts have among all."""
-        real = [(table, key, table[key], name) for table, key, name in self._tables()]
+        tables = self._tables() if self._is_open else ()
+        real = [(table, key, table[key], name) for table, key, name in tables]
         for table, key, tensor, name in real:
             table[key] = _OwnSlices(self, name, tensor)
         try:
@@ -102,12 +105,8 @@ class InlineWeights(StackedWeights):
         super().__init__(block, label, only)
         self._code = code
 
-    def guard_forward(self) -> None:
-        """The module is the block."""
-
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self.opened():
-            return self.module.forward(*args, **kwargs)  # The block's hooks have had their turn.
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.module.forward(*args, **kwargs)  # The block's hooks have had their turn.
 
     @contextlib.contextmanager
     def recounted(self, module: nn.Module, experts: Sequence[int]) -> Iterator[None]:

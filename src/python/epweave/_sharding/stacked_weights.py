@@ -8,8 +8,8 @@ Names are those that the tensors have without PEFT's wrappers, which may come an
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -17,27 +17,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch import own_buffers, own_parameters, submodules
+from .._compat.torch import after_backward, own_buffers, own_parameters, submodules
 from .._errors import refusal
 from .._ranks.placement import Placement
 from . import adapters
-from .access_guard import ShardAccessGuard
-from .weights import LocalShard
+from .local import Entry
+from .store import Store
+from .weights import LocalShard, Weights
 
 _COUNT_NAME = re.compile(r"expert|^(num_|n_)?groups$|^_?(n|e|num)$", re.IGNORECASE)
 _NOT_A_COUNT = re.compile(r"size|dim|width|top|per_tok|shared|capacity|active|features")
 _SMALL = 1 << 14
+_WEIGHTS = "_ep_weights"  # On the user's module.
 
 
-class StackedWeights:
+class StackedWeights(Weights):
     def __init__(self, module: nn.Module, label: str, only: Collection[str] | None = None) -> None:
         """`only` names the stacked tensors, where they are known."""
         self.module = module  # What the block calls: the user's module, or a wrapper of it.
         self.label = label
-        self.inside = False  # True while the boundary is calling the module.
-        self.local: tuple[int, ...] = ()
 
-        tensors = {name: t for name, _, t in _own_tensors(module) if t.dim() > 0}
+        tensors = {name: e.tensor for name, _, e in _own_tensors(module) if e.tensor.dim() > 0}
         tensors = {name: t for name, t in tensors.items() if only is None or name in only}
         named = list(_named_counts(module))
         lengths, flat = self._lengths(tensors, [value for *_, value in named])
@@ -59,8 +59,6 @@ class StackedWeights:
                     f"`{name}` is a {type(tensors[name].data).__name__}, which cannot be sliced",
                     "Call parallelize before quantising or sharding the experts in another way",
                 )
-        paths = {name: path for name, path, _ in _own_tensors(module)}
-        self.guard = _Guard(self, {paths[name]: shape for name, (shape, _) in self.stacked.items()})
         self.counts = [count for count in named if count[-1] in lengths or count[-1] > self.count]
         # Tables of numbers (a permutation, say) mean something, so the probe needs the real ones.
         self.tables = {
@@ -91,51 +89,29 @@ class StackedWeights:
             "If it loops over its experts, run `epweave rewrite` on the file that defines it too",
         )
 
-    def claims(self, placement: Placement) -> Iterator[tuple[str, Tensor, object]]:
-        for shard in self.local_shards():
-            yield shard.name, shard.tensor, placement
+    def shard(self, placement: Placement, store: Store, scale: float) -> None:
+        super().shard(placement, store, scale)
+        vars(adapters.beneath(self.module))[_WEIGHTS] = self
 
-    def shard(self, placement: Placement, rank: int, done: set[int]) -> None:
-        self.hold(placement.held[rank])
-        for shard in self.local_shards():
-            tensor = shard.tensor
-            if id(tensor) in done:
-                continue
-            done.add(id(tensor))
-            kept = shard.cut(tensor.detach())
-            # The object stays, for the sake of ties and optimizers. Passing through another dtype
-            # makes autograd forget the old shape, which a graph that is still alive would pin.
-            tensor.grad = None
-            other = torch.float64 if tensor.dtype != torch.float64 else torch.float32
-            tensor.data = kept.new_empty(0, dtype=other)
-            tensor.data = kept
-        self.guard_forward()
-
-    def guard_forward(self) -> None:
-        own = adapters.beneath(self.module)
-        own.forward = _GuardedForward(self, own)
-
-    def hold(self, experts: tuple[int, ...]) -> None:
-        """Notes which experts the tensors have rows for."""
-        self.local = experts
-        self.resize_adapters()
-
-    def resize_adapters(self, *, whole: bool = False) -> None:
-        for name, _, wrapper in self._wrappers():
-            shape = self.stacked[name][0]
-            adapters.resize(wrapper, shape, shape[0] if whole else self._length(name))
-
-    def local_shards(self) -> Iterator[LocalShard]:
+    def _stacks(self) -> dict[str, LocalShard]:
         # Not in the module's order, which PEFT changes on the ranks where it has run.
-        found = {name: (path, tensor) for name, path, tensor in _own_tensors(self.module)}
-        shards = {
-            name: LocalShard(*found[name], self._experts(name), shape, rows)
-            for name, (shape, rows) in self.stacked.items()
-            if name in found
-        }
-        yield from shards.values()
+        found = {name: (path, entry) for name, path, entry in _own_tensors(self.module)}
+        stacks = {}
+        for name, (shape, rows) in self.stacked.items():
+            if name in found:
+                path, entry = found[name]
+                experts = self._experts(name)
+                stacks[name] = LocalShard(path, entry.tensor, experts, shape, rows, entry=entry)
+        return stacks
+
+    def shards(self) -> Iterator[LocalShard]:
+        stacks = self._stacks()
+        yield from (shard for shard in stacks.values() if shard.entry.parameter is not None)
         for name, path, wrapper in self._wrappers():
-            yield from adapters.factors(wrapper, path, shards[name])
+            yield from adapters.factors(wrapper, path, stacks[name])
+
+    def sliced_buffers(self) -> Iterator[LocalShard]:
+        return (shard for shard in self._stacks().values() if shard.entry.parameter is None)
 
     def _experts(self, name: str) -> tuple[int, ...]:
         shape, rows = self.stacked[name]
@@ -150,31 +126,50 @@ class StackedWeights:
             if adapters.wraps_a_weight(module) and plain + module.parameter_name in self.stacked:
                 yield plain + module.parameter_name, path, module
 
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Calls the module, hooks and all, on locally numbered experts."""
-        with self.opened():
-            return self.module(*args, **kwargs)
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls the module, hooks and all."""
+        return self.module(*args, **kwargs)
 
-    def check_lengths(self) -> None:
-        for shard in self.local_shards():
-            length = shard.tensor.shape[shard.interleaved]
-            if length != len(shard.experts) * shard.rows:
-                raise refusal(
-                    self.label,
-                    f"`{shard.name}` has the shape {tuple(shard.tensor.shape)}, which is not that "
-                    f"of this rank's {len(shard.experts)} of the {self.count} experts",
-                    "Give a parallel model whole weights only through load_state_dict",
-                )
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """On locally numbered experts."""
+        with self.opened():
+            result = self.run(args, kwargs)
+        self.reopen_in_backward(result, (*args, *kwargs.values()))
+        return result
+
+    def call_alone(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """On all experts, whose weights are fetched."""
+        with self.fetched(), self.recounted(self.module, range(self.count)):
+            return self.run(args, kwargs)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self, number: int | None = None) -> Iterator[None]:
         """Lets the module be called, as one that has only the local experts."""
-        with self.guard.lifted(), self.recounted(self.module, self.local):
-            self.inside = True
-            try:
-                yield
-            finally:
-                self.inside = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(super().opened())
+            stack.enter_context(self.recounted(self.module, self.local))
+            for name, _, wrapper in self._wrappers():
+                shape = self.stacked[name][0]
+                stack.enter_context(adapters.resized(wrapper, shape, self._length(name)))
+            yield
+
+    def reopen_in_backward(self, result: Any, inputs: Sequence[Any]) -> None:
+        """A module that checkpoints a part of itself runs that again, and must find the same."""
+        if getattr(result, "grad_fn", None) is None:
+            return
+        stack = contextlib.ExitStack()
+
+        def enter(_: Any) -> None:
+            with torch.enable_grad():
+                stack.enter_context(self.opened())
+            # Autograd drops its callbacks when the pass ends, also if that is by an error.
+            weakref.finalize(ending := lambda: stack.close(), stack.close)  # noqa: PLW0108
+            after_backward(ending)
+
+        result.grad_fn.register_prehook(enter)
+        # Autograd takes later nodes first, so it comes to any of these after the module's own.
+        for node in {getattr(value, "grad_fn", None) for value in inputs} - {None, result.grad_fn}:
+            node.register_prehook(lambda _: stack.close())
 
     @contextlib.contextmanager
     def recounted(self, module: nn.Module, experts: Sequence[int]) -> Iterator[None]:
@@ -195,45 +190,8 @@ class StackedWeights:
 
 def sharded_by(module: nn.Module) -> StackedWeights | None:
     """What has sliced `module`, or the module inside it if it is one of PEFT's wrappers."""
-    forward = vars(adapters.beneath(module)).get("forward")
-    return forward.weights if isinstance(forward, _GuardedForward) else None
-
-
-class _GuardedForward:
-    """An object and not a closure, so that a deep copy of the module calls the copy."""
-
-    def __init__(self, weights: StackedWeights, module: nn.Module) -> None:
-        functools.update_wrapper(self, module.forward)
-        self.weights = weights
-        self.original = module.forward
-        self._ep_replaces = vars(module).get("forward")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.weights.inside:
-            raise refusal(
-                self.weights.label,
-                "the experts were called around the boundary, and this rank has only some",
-                "Call the block, or run `epweave explain` on the file that makes this call",
-            )
-        return self.original(*args, **kwargs)
-
-
-class _Guard(ShardAccessGuard):
-    """A block that reads the number of experts from PEFT's wrapper must find the true one."""
-
-    def __init__(self, weights: StackedWeights, shapes: dict[str, tuple[int, ...]]) -> None:
-        super().__init__(weights.label, weights.module, shapes)
-        self._weights = weights
-
-    @torch.compiler.disable
-    def draw(self, *_: Any) -> None:
-        super().draw()
-        self._weights.resize_adapters(whole=True)
-
-    @torch.compiler.disable
-    def lift(self, *_: Any) -> None:
-        super().lift()
-        self._weights.resize_adapters()
+    weights: StackedWeights | None = vars(adapters.beneath(module)).get(_WEIGHTS)
+    return weights
 
 
 class _Overridden:
@@ -247,12 +205,12 @@ class _Overridden:
         return getattr(config, name)
 
 
-def _own_tensors(root: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+def _own_tensors(root: nn.Module) -> Iterator[tuple[str, str, Entry]]:
     """The user's parameters and buffers, each with its name without wrappers and with them."""
     for plain, path, module in adapters.walk(root):
         for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None:
-                yield plain + key, path + key, tensor
+                yield plain + key, path + key, Entry(module, key)
 
 
 def _submodule(module: nn.Module, prefix: str) -> nn.Module:

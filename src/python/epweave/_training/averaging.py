@@ -34,17 +34,14 @@ def _identity(gradient: Tensor) -> tuple[int, ...]:
     return id(gradient), version_of(gradient), version_of(local_tensor(gradient))
 
 
-def average(parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-    """Every rank of `group` has a gradient for each of these. Collective."""
+def unmark(gradient: Tensor) -> None:
+    vars(gradient).pop(_MARK, None)
+
+
+def average(gradients: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    """In place, on plain tensors. Collective."""
     if group.size() == 1:
         return
-    gradients = []
-    for parameter in parameters:
-        assert parameter.grad is not None
-        if parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-        gradients.append(local_tensor(parameter.grad))
-
     pending = []
     for bucket in _buckets(gradients):
         first = bucket[0]

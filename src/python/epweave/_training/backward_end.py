@@ -13,17 +13,22 @@ _lock = threading.Lock()  # Autograd has a thread for each device.
 _queued: dict[int, dict[int, Callable[[], None]]] = {}  # By backward pass.
 
 
-def at_end_of_backward(order: int, work: Callable[[], None]) -> None:
-    """Work that is asked for twice runs once. `order` keeps several models' alike on all ranks."""
+def at_end_of_backward(order: int, work: Callable[[], None]) -> bool:
+    """Work that is asked for twice runs once. `order` keeps several models' alike on all ranks.
+
+    Returns whether this is the first time in this pass.
+    """
     current = backward_pass_id()
     if current < 0:
-        return
+        return False
     with _lock:
         if current not in _queued:
             _queued[current] = {}
             # Queued again from the queue, which puts it behind DDP's and FSDP2's.
             after_backward(lambda: after_backward(lambda: _finish(current)))
+        is_new = order not in _queued[current]
         _queued[current][order] = work
+    return is_new
 
 
 def forget_failed_passes() -> None:

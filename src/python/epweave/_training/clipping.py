@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._compat.torch import multiply_all, norms_of
+from .._compat.torch import multiply_all, norms_of, without_subclass_functions
 from .._errors import refusal
-from .._parallel_model import ParallelModel, expert_parameters, reshard
+from .._parallel_model import ParallelModel, reshard
 from .._ranks.replicas import comm_device
+from .._sharding.tensor import ShardedTensor
 
 
 @torch.no_grad()
@@ -26,22 +28,27 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales gradients in place so that the whole model's norm is at most `max_norm`.
 
-    Every rank calls this, and gets the same norm from before clipping. With `parameters`, only
-    those count; any that are not the model's are taken to be alike on every rank.
+    torch's own gives the same within one pipeline stage. This one covers all stages, and takes
+    one collective. Every rank calls it, and gets the same norm from before clipping. With
+    `parameters`, only those count; any outside the model are taken to be alike on every rank.
     """
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise refusal("clip_grad_norm_", f"norm_type is {norm_type}", "Use a positive one, or inf")
     layout = ParallelModel.of(model).layout
     reshard(model)
-    experts = expert_parameters(model)
     stage = layout.data.size()
 
     # Gradients by the number of ranks that hold a copy, and by what foreach kernels need alike.
     alike: dict[tuple[int, torch.device, torch.dtype], list[Tensor]] = {}
+    sharded: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
     for parameter in model.parameters() if parameters is None else parameters:
-        gradient, shards = parameter.grad, layout.channel.size if parameter in experts else 1
-        if isinstance(gradient, DTensor):
+        with without_subclass_functions():
+            gradient, shards = parameter.grad, 1
+        if isinstance(gradient, ShardedTensor):
+            sharded.setdefault((gradient.part.device, gradient.part.dtype), []).append(gradient)
+            gradient, shards = gradient.part, len(gradient.memory.partition.ranks)
+        elif isinstance(gradient, DTensor):
             axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
             shards *= math.prod(size for size, placement in axes if not placement.is_replicate())
             gradient = gradient.to_local()
@@ -71,6 +78,8 @@ def clip_grad_norm_(
     norm = (total if norm_type == math.inf else total ** (1 / norm_type)).float()
 
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for (_, where, _), gradients in alike.items():
-        multiply_all(gradients, scale.to(where))
+    parts_of_sharded = {id(gradient.part) for each in sharded.values() for gradient in each}
+    plain = [[g for g in each if id(g) not in parts_of_sharded] for each in alike.values()]
+    for gradients in filter(None, (*plain, *sharded.values())):
+        multiply_all(gradients, scale.to(gradients[0].device))
     return norm.to(device)

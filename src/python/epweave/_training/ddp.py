@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.torch import running_ddp
-from .._guards.wrappers import reduced_by
+from .wrappers import reduced_by
 
 
 class DdpWatch:
@@ -29,11 +29,6 @@ class DdpWatch:
 
     def _last(self) -> Any:
         return self._ddp and self._ddp()
-
-    @property
-    def broadcasts_buffers(self) -> bool:
-        ddp = self._last()
-        return ddp is not None and bool(ddp.will_sync_module_buffers())
 
     @property
     def defers(self) -> bool:

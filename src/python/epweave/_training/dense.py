@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from .._errors import refusal
 from .._ranks.layout import Layout
+from .._sharding.tensor import ShardedTensor
 
 
 def averaging_groups(
@@ -35,7 +36,8 @@ def sum_over_the_sequence(label: str, block: nn.Module, size: int) -> None:
     Its gradients are scaled as they arrive, so that the mean over those ranks is their sum.
     """
     for name, parameter in block.named_parameters():
-        if not parameter.requires_grad or "_ep_scaled" in vars(parameter):
+        is_done = isinstance(parameter, ShardedTensor) or "_ep_scaled" in vars(parameter)
+        if is_done or not parameter.requires_grad:
             continue
         if not isinstance(parameter, DTensor):
             parameter.register_hook(functools.partial(_scaled, size))

@@ -12,22 +12,34 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from .._compat.training import flattened, gathered_parameters, placer_on
+from .._compat.torch import own_parameters, submodules, without_subclass_functions
+from .._compat.training import (
+    flattened,
+    gathered_parameters,
+    local_tensor,
+    placer_on,
+    records_of,
+    unmark_as_managed,
+)
 from .._errors import refusal
-from .._guards.wrappers import check_not_wrapped, show_to_fsdp
-from .._parallel_model import SHARD, ParallelModel
+from .._parallel_model import REPLACED, ParallelModel
 from .._ranks.layout import Layout, own_group
+from .._sharding.links import Link, divided
+from .._sharding.local import DIVIDED
+from .._sharding.store import Memory
+from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import LocalShard
 from .averaging import was_reduced
 from .gradients import GradientSync
+from .wrappers import check_not_wrapped, holders
 
 Model = TypeVar("Model", bound=nn.Module)
+_HIDDEN = "_ep_rows"  # A block's child, while FSDP2 collects parameters.
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -42,31 +54,89 @@ def fully_shard(model: Model, **options: Any) -> Model:
     with layout.failing_together(label):
         _check(model)
         copies = 1 if layout.replicas is None else layout.replicas.size()
-        shards = parallel.local_shards()
-        dimensions = {key: _dimension(shard, copies) for key, shard in shards.items()}
+        parallel.adopt()
+        shards = [(s.blocks[0], shard) for s in parallel.sets for shard in s.weights.shards()]
+        # LoRA's second factors are small, and split along another dimension already.
+        shards = [(block, shard) for block, shard in shards if not shard.interleaved]
+        dims = [_dimension(shard, copies) for _, shard in shards]
     mesh = options.pop("mesh", None) or _dense_mesh(layout)
     on_replicas = placer_on(_expert_mesh(layout, mesh))
     for_dense: Callable[..., Any] | None = options.pop("shard_placement_fn", None)
 
+    before = [p for p in model.parameters() if not isinstance(p, ShardedTensor)]
+    ignored = {*(options.pop("ignored_params", None) or ()), *(set(model.parameters()) - {*before})}
+    links = _links(shards, dims)
+    hidden = {id(link.unsharded): link for link in links}
+
     def place(parameter: nn.Parameter) -> Any:
-        if id(parameter) not in dimensions:
+        if id(parameter) not in hidden:
             return for_dense(parameter) if for_dense else None
-        placement = Shard(dimensions[id(parameter)])
+        placement = Shard(hidden[id(parameter)].dim)
         return placement if layout.replicas is layout.batch else on_replicas(placement)
 
-    show_to_fsdp(parallel.sets)
-    usage = _Usage()
+    for module in (module for holder in holders(parallel.sets) for module in holder.modules()):
+        unmark_as_managed(module)
     units: list[nn.Module] = [*_layers(model), model]
     for unit in units:
-        fsdp.fully_shard(unit, mesh=mesh, shard_placement_fn=place, **options)
-        unit.register_forward_pre_hook(usage.watch)
+        fsdp.fully_shard(
+            unit, mesh=mesh, shard_placement_fn=place, ignored_params=ignored, **options
+        )
+    records = {id(record.sharded_param): record for unit in units for record in records_of(unit)}
+    for link in links:
+        link.state = records[id(own_parameters(link.holder)[link.key])]
+    _hand_over(shards, dims, links)
+    for parameter in set(before) - set(model.parameters()):
+        vars(parameter)[REPLACED] = True
+
+    bridge = _Bridge(links)
+    for unit in units:
+        unit.register_forward_pre_hook(bridge.watch)
+    model.register_forward_pre_hook(bridge.before_forward, prepend=True)
     sharded: Any = model
     sharded.set_reduce_scatter_unused_params(True)  # Replicas differ in which experts are idle.
     for sync in GradientSync.all_in(model):
-        sync.take_unused = usage.take_unused
+        sync.fsdp = bridge
         if sync.model is not model and hasattr(type(model), "generate"):
             fsdp.register_fsdp_forward_method(model, "generate")  # It calls only the inner model.
+    if hasattr(type(model), "generate"):
+        vars(model)["generate"] = bridge.around(sharded.generate)
     return model
+
+
+def _links(shards: list[tuple[nn.Module, LocalShard]], dims: list[int]) -> list[Link]:
+    """Gives each block a child with this rank's rows, for FSDP2 to find."""
+    links: dict[int, Link] = {}
+    for (block, shard), dim in zip(shards, dims, strict=True):
+        tensor: Any = shard.tensor
+        vars(shard.entry.module).setdefault(DIVIDED, {})[shard.entry.key] = dim
+        if id(tensor) in links:
+            links[id(tensor)].attach(shard.entry)
+        elif tensor.partition.own is not None:
+            holder, key = submodules(block).setdefault(_HIDDEN, nn.Module()), f"rows{len(links)}"
+            own_parameters(holder)[key] = nn.Parameter(tensor.part, tensor.requires_grad)
+            links[id(tensor)] = Link(holder, key, shard.entry, dim)
+            tensor.memory.local = tensor.part.new_empty(0)  # Or both would be held at the end.
+    return list(links.values())
+
+
+def _hand_over(
+    shards: list[tuple[nn.Module, LocalShard]], dims: list[int], links: list[Link]
+) -> None:
+    """The model's parameters now hold only what FSDP2 does."""
+    parts = {id(link.entry.tensor): local_tensor(link.shard) for link in links}
+    some = next(iter(parts.values()), None)
+    for block, _ in shards:
+        submodules(block).pop(_HIDDEN, None)
+    unique: dict[int, Any] = {
+        id(shard.tensor): (shard.tensor, dim) for (_, shard), dim in zip(shards, dims, strict=True)
+    }
+    for key, (tensor, dim) in unique.items():
+        memory = tensor.memory
+        nothing = memory.local.to(some.device if some is not None else memory.local.device)
+        partition = divided(memory.partition, memory.shape, dim)
+        tensor.grad = None
+        part = parts.get(key, nothing)
+        tensor.rebind(ShardedTensor(Memory(part, memory.shape, partition, memory.stamp)))
 
 
 def _check(model: nn.Module) -> None:
@@ -93,7 +163,7 @@ def _dimension(shard: LocalShard, copies: int) -> int:
             "this rank holds none of its experts, and FSDP2 cannot shard an empty weight",
             "Choose an ep_size that is at most the number of experts",
         )
-    if shard.full_shape is None or shard.interleaved or len(shard.experts) % copies == 0:
+    if shard.full_shape is None or len(shard.experts) % copies == 0:
         return 0
     for dimension, length in enumerate(shard.tensor.shape[1:], 1):
         if length % copies == 0:
@@ -126,13 +196,11 @@ def _dense_mesh(layout: Layout) -> DeviceMesh:
 
 def _expert_mesh(layout: Layout, dense: DeviceMesh) -> DeviceMesh:
     """Of one rank where there are no replicas, so that the policies apply all the same."""
-    group = layout.replicas or _alone(layout.world)
+    if layout.replicas is None and _expert_mesh not in layout.shared:
+        ranks = range(layout.world.size())
+        layout.shared[_expert_mesh] = own_group([[rank] for rank in ranks], None)
+    group = layout.replicas or layout.shared[_expert_mesh]
     return DeviceMesh.from_group(group, dense.device_type, mesh_dim_names=("replicas",))
-
-
-@functools.cache
-def _alone(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return own_group([[rank] for rank in range(world.size())], None)
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
@@ -164,28 +232,57 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
 
 
-class _Usage:
-    """FSDP2 gives an unused parameter zeros, where one process would leave its gradient None."""
+class _Bridge:
+    """Between FSDP2's parameters and gradients, and the model's."""
 
-    def __init__(self) -> None:
+    def __init__(self, links: list[Link]) -> None:
+        self._links = links
         self._shards: dict[int, Tensor] = {}
         self._used: set[int] = set()
 
     @torch.compiler.disable
+    def before_forward(self, *_: Any) -> None:
+        with without_subclass_functions(), torch.no_grad():
+            for link in self._links:
+                link.refresh()
+
+    def around(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(generate)
+        def refreshed(*args: Any, **kwargs: Any) -> Any:
+            self.before_forward()
+            return generate(*args, **kwargs)
+
+        return refreshed
+
+    @torch.compiler.disable
     def watch(self, unit: nn.Module, _: Any) -> None:
         for whole, shard in gathered_parameters(unit):
-            vars(whole)[SHARD] = shard
             if whole.requires_grad and id(whole) not in self._shards:
                 whole.register_post_accumulate_grad_hook(functools.partial(_note, self._used))
             if whole.requires_grad:
                 self._shards[id(whole)] = shard
 
+    def before_backward(self) -> None:
+        with without_subclass_functions(), torch.no_grad():
+            for link in self._links:
+                link.lend_gradient()
+
+    def after_backward(self) -> None:
+        used = {id(shard) for key, shard in self._shards.items() if key in self._used}
+        with without_subclass_functions(), torch.no_grad():
+            for link in self._links:
+                link.take_gradient(is_used=id(link.shard) in used)
+
     def take_unused(self) -> set[int]:
-        unused = set()
+        """FSDP2 gives an unused parameter zeros, where one process would give it no gradient."""
+        unused = {id(link.entry.tensor) for link in self._links if link.take_unused()}
+        linked = {id(link.shard): link for link in self._links}
         for key, shard in self._shards.items():
             if shard.grad is not None:  # Or FSDP2 has been told not to reduce yet.
                 if key not in self._used and not was_reduced(shard.grad):
                     unused.add(id(shard))
+                self._used.discard(key)
+            elif id(shard) in linked and linked[id(shard)].entry.tensor.grad is not None:
                 self._used.discard(key)
         return unused
 

@@ -5,23 +5,26 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch import is_in_backward
+from .._compat.torch import is_in_backward, pytree, without_subclass_functions
 from .._compat.training import gradient_hooks
-from .._guards.replica_checks import ReplicaChecks
-from .._parallel_model import GRADIENTS, ParallelModel, sharded_parameters
-from .averaging import mark_reduced
+from .._parallel_model import GRADIENTS, ParallelModel, shared_parameters
+from .._sharding import foreach
+from .._sharding.tensor import ShardedTensor
+from . import experts
+from .averaging import mark_reduced, unmark
 from .backward_end import at_end_of_backward, forget_failed_passes
 from .ddp import DdpWatch
 from .overflow import all_finite, spoil
-from .reduction import reduce_what_is_left
+from .reduction import on_any_rank, reduce_what_is_left
 
 _numbers = itertools.count()
+_syncs: weakref.WeakSet[GradientSync] = weakref.WeakSet()
 
 
 def reduce_gradients(model: nn.Module) -> None:
@@ -31,11 +34,12 @@ def reduce_gradients(model: nn.Module) -> None:
     given to `parallelize`. One stays None only if it is None on every rank that could add to it.
     """
     parallel = ParallelModel.of(model)
+    parallel.adopt()
     # Another expert group may have more batches to accumulate, each of which needs this one.
-    while reduce_what_is_left(model, parallel, in_backward=False):
+    while reduce_what_is_left(model, parallel.layout, in_backward=False):
         pass
     if parallel.layout.pipelined:  # The stages do not meet at the end of a backward pass.
-        trained = [p for p in sharded_parameters(model).values() if p.requires_grad]
+        trained = [p for p in shared_parameters(model).values() if p.requires_grad]
         finite = all_finite(p.grad for p in trained if p.grad is not None)
         if not all(parallel.layout.from_everyone(finite)):
             spoil(trained)
@@ -61,14 +65,19 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 class GradientSync:
     """Hears of a backward pass from the exchanges and the parameters, and reduces at its end."""
 
+    before_forward: ClassVar[list[Callable[[], None]]] = []
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.parallel = ParallelModel.of(model)
+        self.layout = self.parallel.layout
+        self.parameter_ids: set[int] = set()
         self.deferred = False
-        self.take_unused: Callable[[], set[int]] = set  # See `reduce_what_is_left`.
+        self.fsdp: Any = None  # From `fully_shard`.
         self._number = next(_numbers)
         self._ddp = DdpWatch()
         self._in_forward = False
+        _syncs.add(self)
 
     @classmethod
     def install(cls, model: nn.Module) -> None:
@@ -80,17 +89,28 @@ class GradientSync:
             boundary.on_entry.append(sync._before_first_block)
         for expert_set in sync.parallel.sets:
             expert_set.before_backward.append(sync.note_backward)
-        sync._hook_parameters()
+        sync.hook_parameters()
 
     @classmethod
     def all_in(cls, model: nn.Module) -> list[GradientSync]:
         return [vars(module)[GRADIENTS] for module in model.modules() if GRADIENTS in vars(module)]
 
+    @classmethod
+    def holding(cls, parameters: set[int]) -> list[GradientSync]:
+        """Those of the models that have any of these parameters, in one order on all ranks."""
+        syncs = sorted(_syncs, key=lambda sync: sync._number)
+        if not any(parameters <= sync.parameter_ids for sync in syncs):
+            for sync in syncs:  # Parameters may have been added, with no forward pass since.
+                sync.parameter_ids = set(map(id, shared_parameters(sync.model).values()))
+        return [sync for sync in syncs if not parameters.isdisjoint(sync.parameter_ids)]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _number=next(_numbers), deferred=False)
+        vars(self).update(state, _number=next(_numbers), deferred=False, parameter_ids=set())
+        _syncs.add(self)
 
     def note_backward(self) -> None:
-        at_end_of_backward(self._number, self._finish)
+        if at_end_of_backward(self._number, self._finish) and self.fsdp is not None:
+            self.fsdp.before_backward()
 
     @torch.compiler.disable
     def _before_forward(self, *_: Any) -> None:
@@ -107,31 +127,37 @@ class GradientSync:
     def _prepare(self) -> None:
         if not is_in_backward():
             forget_failed_passes()
+            for step in GradientSync.before_forward:
+                step()
             self._ddp.note_forward()
-            self._hook_parameters()
+            self.parallel.adopt()
+            self.hook_parameters()
 
-    def _hook_parameters(self) -> None:
+    def hook_parameters(self) -> None:
         """Again for each pass: adapters, FSDP2 and unfreezing all bring new ones."""
-        hook = _Accumulated(self)
-        for parameter in sharded_parameters(self.model).values():
-            trains = parameter.requires_grad and parameter.is_leaf
-            if trains and hook not in gradient_hooks(parameter):
-                parameter.register_post_accumulate_grad_hook(hook)
+        hook, parameters = _Accumulated(self), shared_parameters(self.model).values()
+        self.parameter_ids = set(map(id, parameters))
+        with without_subclass_functions():
+            for parameter in parameters:
+                trains = parameter.requires_grad and parameter.grad_fn is None
+                if trains and hook not in gradient_hooks(parameter):
+                    parameter.register_post_accumulate_grad_hook(hook)
+                    if type(parameter) is ShardedTensor:
+                        experts.watch(parameter)
 
     def _finish(self) -> None:
+        if self.fsdp is not None:
+            self.fsdp.after_backward()
         if self._ddp.defers:
             return
-        if self._ddp.broadcasts_buffers:
-            ReplicaChecks.of(self.model).buffers_follow_rank_0 = True
         by_ddp, is_done = self._ddp.note_backward()
         if not self.deferred:
-            skipped = set(map(id, by_ddp))
             reduce_what_is_left(
                 self.model,
-                self.parallel,
+                self.layout,
                 in_backward=True,
-                skipped=skipped,
-                unused=self.take_unused(),
+                skipped=set(map(id, by_ddp)),
+                unused=set() if self.fsdp is None else self.fsdp.take_unused(),
             )
         for parameter in by_ddp if is_done else ():
             if parameter.grad is not None:
@@ -150,6 +176,46 @@ class _Accumulated:
     def __hash__(self) -> int:
         return id(self.sync)
 
-    def __call__(self, _: Tensor) -> None:
+    def __call__(self, parameter: Tensor) -> None:
+        with without_subclass_functions():
+            gradient = parameter.grad
+        if type(parameter) is ShardedTensor:
+            experts.note_arrival(parameter, gradient)
+        elif gradient is not None:
+            unmark(gradient)
         if (sync := self.sync()) is not None:
             sync.note_backward()
+
+
+def _autograd_grad(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`torch.autograd.grad`, which finds only this rank's listed experts in the graph."""
+    inputs = pytree.tree_leaves(args[1])
+    places = [at for at, t in enumerate(inputs) if type(t) is ShardedTensor and t.grad_fn is None]
+    syncs = GradientSync.holding({id(inputs[at]) for at in places})
+    if not syncs or is_in_backward() or not all(isinstance(x, Tensor) for x in args[0]):
+        return function(*args, **kwargs)
+    results = list(function(*args, **kwargs | {"allow_unused": True, "materialize_grads": False}))
+    for sync in syncs:
+        own = [at for at in places if id(inputs[at]) in sync.parameter_ids]
+        for at in own:
+            experts.note_arrival(inputs[at], results[at])
+        flags = [flag for at in own for flag in experts.state_of(results[at])]
+        flags, _ = on_any_rank(sync.model, sync.layout, "torch.autograd.grad", flags, ())
+        due = {at: flags[2 * n + 1] for n, at in enumerate(own) if flags[2 * n]}
+        given = [inputs[at] for at in due], [results[at] for at in due], list(due.values())
+        with torch.no_grad():
+            for at, gradient in zip(due, experts.finished(sync.layout, *given), strict=True):
+                results[at] = gradient
+    if kwargs.get("materialize_grads"):
+        return tuple(
+            torch.zeros_like(x) if g is None else g for x, g in zip(inputs, results, strict=True)
+        )
+    if not kwargs.get("allow_unused") and any(gradient is None for gradient in results):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. "
+            "Set allow_unused=True if this is the desired behavior."
+        )
+    return tuple(results)
+
+
+foreach.SPECIAL[torch.autograd.grad] = _autograd_grad

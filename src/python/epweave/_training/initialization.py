@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,19 +15,17 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat.torch import pytree, uncompiled_key
 from .._errors import refusal
-from .._guards.replica_checks import check_replicas
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel, reshard
-from .._sharding.listed_weights import RemoteExpert
-from .._sharding.weights import LocalShard, named_tensors
+from .._parallel_model import ParallelModel, reshard, unwrapped
+from .._ranks.replicas import differing
+from .._sharding.weights import named_tensors
 
 
 def initialize(model: nn.Module, fn: Callable[[nn.Module], Any], seed: int = 0) -> None:
     """Applies `fn` to each module, children first, as `model.apply` does. Every rank calls this.
 
     Each tensor draws from a random stream of its own, named by `seed`, the module and the tensor,
-    so the result does not depend on the layout. `fn` sees whole tensors, and this rank holds whole
-    only those that one call touches. The random state is left as it was.
+    so the result does not depend on the layout. This rank holds whole
+    only the tensors that one call touches. The random state is left as it was.
     """
     model = unwrapped(model)
     reshard(model)
@@ -40,25 +39,28 @@ def initialize(model: nn.Module, fn: Callable[[nn.Module], Any], seed: int = 0) 
                     f"`{name}` is on the meta device",
                     "Call model.to_empty(device=...) after parallelize and before initialize",
                 )
-        shards = parallel.local_shards()
         devices = {tensor.device for _, tensor in tensors.values() if tensor.device.type != "cpu"}
         with torch.no_grad(), _own_random_state(devices):
             for name, module in _children_first("", model, set()):
-                view = _WholeView(f"{seed} {name}", tensors, shards)
+                view = _WholeView(f"{seed} {name}", tensors)
                 with view:
                     fn(module)
                 view.write_back()
-    check_replicas(
-        model,
-        "Have the function given to initialize set it, from torch's random numbers and not from "
-        "Python's or numpy's",
-    )
+    plain = {name: t.data for name, t in tensors.values() if type(t.data) is Tensor}
+    found = differing("initialize", list(plain.values()), parallel.layout.data)
+    for name in itertools.compress(plain, found):
+        raise refusal(
+            f"`{name}`",
+            "it has different values on different ranks",
+            "Have the function given to initialize set it, from torch's random numbers and not "
+            "from Python's or numpy's",
+        )
 
 
 def _children_first(
     name: str, module: nn.Module, seen: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module]]:
-    if module not in seen and not isinstance(module, RemoteExpert):
+    if module not in seen:
         seen.add(module)
         for key, child in module.named_children():
             yield from _children_first(f"{name}{key}.", child, seen)
@@ -77,13 +79,11 @@ def _seed(stream: str) -> None:
 
 
 class _WholeView(TorchFunctionMode):
-    """For one call of `fn`: puts a whole tensor in place of each sharded one that it touches."""
+    """For one call of `fn`: gives each tensor its stream, and a whole one in place of a DTensor."""
 
-    def __init__(
-        self, stream: str, tensors: dict[int, tuple[str, Tensor]], shards: dict[int, LocalShard]
-    ) -> None:
+    def __init__(self, stream: str, tensors: dict[int, tuple[str, Tensor]]) -> None:
         super().__init__()
-        self._stream, self._tensors, self._shards = stream, tensors, shards
+        self._stream, self._tensors = stream, tensors
         self._wholes: dict[int, Tensor] = {}
         _seed(stream)
 
@@ -97,26 +97,16 @@ class _WholeView(TorchFunctionMode):
         if key not in self._tensors:
             return tensor
         if key not in self._wholes:
-            # What other ranks draw for their own experts must not move this tensor's stream.
             _seed(f"{self._stream} {self._tensors[key][0]}")
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            shard = self._shards.get(key)
-            if shard is not None and shard.full_shape is not None:
-                part, whole = whole, whole.new_zeros(shard.full_shape)
-                shard.by_expert(whole)[list(shard.experts)] = shard.by_expert(part)
-            self._wholes[key] = whole
+            self._wholes[key] = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         return self._wholes[key]
 
     def write_back(self) -> None:
         for key, value in self._wholes.items():
             _, tensor = self._tensors[key]
-            if value is tensor:
-                continue
-            part = self._shards[key].cut(value) if key in self._shards else value
             if isinstance(tensor, DTensor):
                 mesh, placements = tensor.device_mesh, tensor.placements
-                part = distribute_tensor(part, mesh, placements, src_data_rank=None)
-            tensor.copy_(part)
+                tensor.copy_(distribute_tensor(value, mesh, placements, src_data_rank=None))
 
 
 # These need no whole tensor, and a change to them must reach the real one.

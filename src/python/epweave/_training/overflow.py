@@ -1,4 +1,4 @@
-"""Shows every rank a non-finite gradient that only one holds, so that all skip the step."""
+"""Shows every pipeline stage a non-finite gradient that only one has, so that all skip the step."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat.training import local_tensor
+from .._sharding.tensor import ShardedTensor
 
 
 @torch.no_grad()
@@ -34,5 +35,5 @@ def spoil(parameters: Iterable[Tensor]) -> None:
 
 
 def _values(gradient: Tensor) -> Tensor:
-    values = local_tensor(gradient)
+    values = gradient.part if isinstance(gradient, ShardedTensor) else local_tensor(gradient)
     return values.coalesce().values() if values.is_sparse else values

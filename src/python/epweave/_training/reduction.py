@@ -9,22 +9,26 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .._compat.torch import without_subclass_functions
+from .._compat.training import local_tensor
 from .._errors import refusal
-from .._guards.replica_checks import ReplicaChecks
-from .._parallel_model import ParallelModel, sharded_parameters
+from .._parallel_model import shared_parameters
 from .._ranks.channel import Header
 from .._ranks.layout import Layout
 from .._ranks.replicas import comm_device
+from .._sharding import agreement
+from .._sharding.store import Store
+from .._sharding.tensor import ShardedTensor
+from . import experts
 from .averaging import average, is_reduced, mark_reduced
 from .dense import averaging_groups, check_sequence_parallel
-from .overflow import all_finite, spoil
 
 STAGE = "the end of a backward pass, or reduce_gradients"
 
@@ -32,7 +36,7 @@ STAGE = "the end of a backward pass, or reduce_gradients"
 @torch.no_grad()
 def reduce_what_is_left(
     model: nn.Module,
-    parallel: ParallelModel,
+    layout: Layout,
     *,
     in_backward: bool,
     skipped: Collection[int] = (),
@@ -43,52 +47,44 @@ def reduce_what_is_left(
     Parameters go by their ids. The `skipped` ones are DDP's. An `unused` one got no gradient
     here, but zeros from FSDP2.
     """
-    layout, shards = parallel.layout, parallel.local_shards()
-    trained = {name: p for name, p in sharded_parameters(model).items() if p.requires_grad}
-    dense = {name: p for name, p in trained.items() if id(p) not in shards}
-    experts = [p for p in trained.values() if id(p) in shards]
-    if layout.sequence_parallel:
-        check_sequence_parallel(model, dense)
-    # Every rank of the stage has the common ones, and only this rank's replicas have the others.
-    slices = [s.tensor for s in shards.values() if s.full_shape and s.tensor.requires_grad]
-    common = [*(p for p in dense.values() if id(p) not in skipped), *slices]
-    own = [p for p in experts if shards[id(p)].full_shape is None]
-    groups = averaging_groups(layout, dense)
-    if layout.replicas is not None:
-        groups.update((id(p), layout.replicas) for p in experts if not isinstance(p, DTensor))
+    with without_subclass_functions():
+        everything = shared_parameters(model)
+        trained = {name: p for name, p in everything.items() if p.requires_grad}
+        dense = {name: p for name, p in trained.items() if type(p) is not ShardedTensor}
+        sharded = [p for p in trained.values() if type(p) is ShardedTensor]
+        if layout.sequence_parallel:
+            check_sequence_parallel(model, dense)
+        own = [p for p in dense.values() if id(p) not in skipped]
+        states = [_State.of(p.grad if id(p) not in unused else None) for p in own]
+        flags = [in_backward, *(flag for state in states for flag in state)]
+        flags += (flag for parameter in sharded for flag in _state_of(parameter, unused))
+        store = Store.of(layout)
+        flags, (are_alike,) = on_any_rank(model, layout, STAGE, flags, (agreement.digest(store),))
 
-    # Averaging spreads an overflow by itself, but only to the ranks that hold the same values.
-    apart: list[Tensor] = [p for p in trained.values() if isinstance(p, DTensor)]
-    apart += [p for p in experts if layout.channel.size > 1 and not isinstance(p, DTensor)]
-    finite = all_finite(p.grad for p in apart if p.grad is not None and not is_reduced(p.grad))
-    states = [_State.of(p.grad if id(p) not in unused else None) for p in (*common, *own)]
-    flags = [in_backward, not finite, *(flag for state in states for flag in state)]
-    flags = _on_any_rank(model, layout, flags, len(flags) - len(own) * len(_State._fields))
-    each = iter(flags)
-    in_backward, overflowed = next(each), next(each)
-
-    due: dict[dist.ProcessGroup | None, list[Tensor]] = {}
-    for parameter in (*common, *own):
-        state = _State(next(each), next(each), next(each))
-        if state.changed or (state.reduced and state.missing):
-            _prepare(parameter)
-            due.setdefault(groups.get(id(parameter)), []).append(parameter)
-        elif not state.reduced:
-            parameter.grad = None
-    for group, parameters in due.items():
-        if group is not None:
-            average(parameters, group)
-    if overflowed:
-        spoil(trained.values())
-    for parameter in (*common, *own):
-        if parameter.grad is not None:
-            mark_reduced(parameter.grad)
-    ReplicaChecks.of(model).after_reduction(model, parallel, dense, bool(due) or in_backward)
+        each = iter(flags)
+        in_backward, states = next(each), [_State(next(each), next(each), next(each)) for _ in own]
+        _reduce_dense(own, states, averaging_groups(layout, dense))
+        found = [(parameter, next(each), next(each)) for parameter in sharded]
+        due = [(p, p.grad, has_sides) for p, is_due, has_sides in found if is_due]
+        if due:
+            parameters, gradients, has_sides = zip(*due, strict=True)
+            results = experts.finished(layout, parameters, gradients, has_sides)
+            for parameter, gradient in zip(parameters, results, strict=True):
+                parameter.grad = gradient
+        for parameter, is_due, _ in found:
+            if not is_due and id(parameter) in unused:
+                parameter.grad = None
+        agreement.settle(store, are_alike, everything.values())
     return in_backward
 
 
+def _state_of(parameter: Tensor, unused: Collection[int]) -> tuple[bool, bool]:
+    is_due, has_sides = experts.state_of(parameter.grad)
+    return is_due and (has_sides or id(parameter) not in unused), has_sides
+
+
 class _State(NamedTuple):
-    """Of a gradient, on this rank or on any."""
+    """Of a dense gradient, on this rank or on any."""
 
     missing: bool
     reduced: bool
@@ -100,35 +96,62 @@ class _State(NamedTuple):
         return cls(gradient is None, reduced, gradient is not None and not reduced)
 
 
-def _prepare(parameter: Tensor) -> None:
-    """One process has a gradient if any batch gave one, with zeros for idle experts' rows."""
+def _reduce_dense(
+    parameters: Sequence[Any], states: Sequence[_State], groups: dict[int, dist.ProcessGroup | None]
+) -> None:
+    due: dict[dist.ProcessGroup | None, list[Tensor]] = {}
+    for parameter, state in zip(parameters, states, strict=True):
+        if state.changed or (state.reduced and state.missing):
+            due.setdefault(groups[id(parameter)], []).append(local_tensor(_prepared(parameter)))
+        elif not state.reduced:
+            parameter.grad = None
+    for group, gradients in due.items():
+        if group is not None:
+            average(gradients, group)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            mark_reduced(parameter.grad)
+
+
+def _prepared(parameter: Tensor) -> Tensor:
+    """One process has a gradient if any batch gave one."""
     gradient = parameter.grad
     if gradient is None:
-        parameter.grad = torch.zeros_like(parameter)
+        gradient = torch.zeros_like(parameter)
+    elif gradient.is_sparse:
+        gradient = gradient.to_dense()
     elif isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
-        wanted = parameter.placements
-        if gradient.placements != wanted:  # A sum that is still pending, say.
-            parameter.grad = gradient.redistribute(placements=wanted)
+        gradient = gradient.redistribute(placements=parameter.placements)  # A sum may be pending.
+    parameter.grad = gradient
+    return gradient
 
 
-def _on_any_rank(
-    model: nn.Module, layout: Layout, flags: Sequence[bool], common: int
-) -> list[bool]:
-    """The first `common` flags are shared by the stage, and the rest by this rank's replicas."""
-    bits = int("1" + "".join("01"[flag] for flag in flags[:common]), 2)
-    headers = layout.channel.sync_header(Header(STAGE, body=bits)).headers
+def on_any_rank(
+    model: nn.Module, layout: Layout, stage: str, flags: Sequence[bool], digests: tuple[int, ...]
+) -> tuple[list[bool], list[bool]]:
+    """Whether each flag is set on any rank of the stage, and then whether each digest is the same
+    on all of them. Collective.
+    """
+    bits = int("1" + "".join("01"[flag] for flag in flags), 2)
+    headers = layout.channel.sync_header(Header(stage, body=(bits, digests))).headers
     everyone = {header.body for header in headers if header is not None}
-    if len({theirs.bit_length() for theirs in everyone}) > 1:
+    if len({theirs.bit_length() for theirs, _ in everyone}) > 1:
         raise refusal(
             type(model).__name__,
             "the ranks train different parameters",
             "Freeze the same ones, and add the same adapters, on every rank",
         )
-    bits = functools.reduce(operator.or_, everyone)
-    flags = [*(digit == "1" for digit in f"{bits:b}"[1:]), *flags[common:]]
-    if layout.replicas is None:
-        return flags
-    device = comm_device(layout.replicas, next(model.parameters(), torch.empty(0)).device)
-    merged = torch.tensor(flags, dtype=torch.uint8, device=device)
-    dist.all_reduce(merged, dist.ReduceOp.MAX, group=layout.replicas)
-    return [bool(flag) for flag in merged.tolist()]
+    bits = functools.reduce(operator.or_, (theirs for theirs, _ in everyone))
+    numbers = [int(digit) for digit in f"{bits:b}"[1:]]
+    for each in zip(*(theirs for _, theirs in everyone), strict=True):
+        numbers += max(each), -min(each)
+    if layout.replicas is not None:
+        device = comm_device(layout.replicas, next(model.parameters(), torch.empty(0)).device)
+        merged = torch.tensor(numbers, dtype=torch.int64, device=device)
+        with layout.channel.waiting(Header(stage), dist.get_process_group_ranks(layout.replicas)):
+            dist.all_reduce(merged, dist.ReduceOp.MAX, group=layout.replicas)
+        numbers = merged.tolist()
+        Store.of(layout).note_meeting(dist.get_process_group_ranks(layout.data))
+    ends = numbers[len(flags) :]
+    same = [high == -low for high, low in zip(ends[::2], ends[1::2], strict=True)]
+    return [bool(n) for n in numbers[: len(flags)]], same

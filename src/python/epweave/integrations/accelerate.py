@@ -20,12 +20,11 @@ from .._checkpoints.saving import save_pretrained
 from .._checkpoints.state import full_state_dict
 from .._compat.trainers import prepared_loaders, prepared_models, prepared_optimizers
 from .._errors import ExpertParallelError, NoExpertsError, refusal
-from .._guards.generation import join
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel, is_parallel
+from .._parallel_model import ParallelModel, is_parallel, unwrapped
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
+from .._training.joining import join
 from . import _fsdp
 from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
 
@@ -62,7 +61,6 @@ class Accelerator(accelerate.Accelerator):
         self._fsdp = _fsdp.take_plugin(self, fsdp)
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._deferred: list[nn.Module] = []
-        self._dropped: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._no_experts: ExpertParallelError | None = None
         self._rebalancer = Rebalancer(settings.rebalance_every, self._in_training)
         kind = self.distributed_type.value
@@ -84,10 +82,7 @@ class Accelerator(accelerate.Accelerator):
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     def _parallelize(self, model: nn.Module) -> None:
-        before = list(model.parameters())
         self._settings.apply(model)
-        kept = {id(parameter) for parameter in model.parameters()}
-        self._dropped.update({id(p): p for p in before if id(p) not in kept})
         if self._fsdp is not None:
             _fsdp.shard(model, self._fsdp)
         # Later models, such as a reference, get the layout of the first.
@@ -111,32 +106,18 @@ class Accelerator(accelerate.Accelerator):
             return super().prepare_model(model, device_placement, evaluation_mode)
         if not evaluation_mode:
             self._trained.add(model)
-        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
-        self._fit_optimizers()
-        return prepared
+        self._follow_fsdp()
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         prepared = super().prepare_optimizer(optimizer, device_placement)
         self._rebalancer.watch(plain_optimizer(prepared))
-        self._fit_optimizers()
+        self._follow_fsdp()
         return prepared
 
-    def _fit_optimizers(self) -> None:
-        """One that was made for the whole model would keep other ranks' experts in memory."""
-        shards = [s for m in self._parallel() for s in ParallelModel.of(m).local_shards().values()]
+    def _follow_fsdp(self) -> None:
         for optimizer in prepared_optimizers(self):
             _fsdp.follow(optimizer)
-            for group in optimizer.param_groups:
-                kept = [id(parameter) not in self._dropped for parameter in group["params"]]
-                for key in {"params", "param_names"} & group.keys():
-                    group[key] = [item for item, keep in zip(group[key], kept, strict=True) if keep]
-            for parameter in list(self._dropped.values()):
-                optimizer.state.pop(parameter, None)
-            for shard in shards:
-                state = optimizer.state.get(shard.tensor, {})
-                for name, value in state.items():
-                    if isinstance(value, Tensor) and value.shape == shard.full_shape:
-                        state[name] = shard.cut(value)
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:

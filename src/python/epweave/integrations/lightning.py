@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 
 from .._checkpoints.state import full_state_dict
 from .._errors import refusal
-from .._guards.generation import join
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
+from .._training.joining import join
 from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
 
 __all__ = ["ExpertParallelStrategy"]

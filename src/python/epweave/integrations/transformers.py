@@ -15,8 +15,7 @@ from .._checkpoints.loading import load_into
 from .._checkpoints.saving import save_pretrained
 from .._compat import trainers as private
 from .._errors import refusal
-from .._guards.wrappers import unwrapped
-from .._parallel_model import ParallelModel
+from .._parallel_model import ParallelModel, unwrapped
 from .._setup.plan import PlanSource
 from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, save_optimizers
 from .accelerate import Accelerator, needs_a_shared_folder, plain_optimizer
