@@ -19,6 +19,9 @@ install_subdir(
   install_tag: 'python-runtime',
   strip_directory: true,
 )
+if get_option('compiler_notices') != ''
+  python.install_sources(get_option('compiler_notices'), subdir: 'epweave')
+endif
 
 # Meson takes sources from the build folder only as the outputs of a step that it knows.
 parser_sources = files('flat_tree.c')

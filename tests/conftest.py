@@ -42,6 +42,15 @@ def binary():
     return path
 
 
+@pytest.fixture(scope="session")
+def posix_binary():
+    """The program as it is built on a system that has nothing beyond POSIX."""
+    path = Path(os.environ["EPWEAVE_BINARY"]).resolve().with_name("epweave-posix")
+    if not path.is_file():
+        pytest.fail(f"{path} is not built: use `./run test`", pytrace=False)
+    return path
+
+
 def _installed_apart(variable):
     folder = os.environ.get(variable)
     if not folder:

@@ -5,7 +5,7 @@ configure_file(
 )
 
 # What io/platform.cpp uses beyond POSIX, each with its header.
-features = configuration_data()
+features = []
 foreach name, header : {
   'O_TMPFILE': 'fcntl.h',
   '_NSGetExecutablePath': 'mach-o/dyld.h',
@@ -16,16 +16,10 @@ foreach name, header : {
   'renamex_np': 'stdio.h',
   'sched_getaffinity': 'sched.h',
 }
-  features.set10(
-    'HAVE_' + name.strip('_').to_upper(),
-    not get_option('posix_only') and cpp.has_header_symbol(header, name),
-  )
+  if cpp.has_header_symbol(header, name)
+    features += '-DHAVE_' + name.strip('_').to_upper()
+  endif
 endforeach
-features.set10(
-  'HAVE_ST_CTIMESPEC',
-  cpp.has_member('struct stat', 'st_ctimespec', prefix: '#include <sys/stat.h>'),
-)
-configure_file(output: 'platform_features.h', configuration: features)
 
 cli_sources = files(
   'build/build_file.cpp',
@@ -52,7 +46,6 @@ cli_sources = files(
   'io/output_files.cpp',
   'io/path_patterns.cpp',
   'io/paths.cpp',
-  'io/platform.cpp',
   'io/python.cpp',
   'io/replace_file.cpp',
   'io/thread_pool.cpp',
@@ -73,16 +66,33 @@ cli_sources = files(
   'settings/settings_table.cpp',
 )
 
+cli_library = static_library('epweave-cli', cli_sources, dependencies: core_dep)
+
 # Everything but main(), for the program and the tests.
 epweave_dep = declare_dependency(
   dependencies: core_dep,
-  link_with: static_library('epweave-cli', cli_sources, dependencies: core_dep),
+  link_with: [
+    cli_library,
+    static_library('epweave-platform', 'io/platform.cpp', cpp_args: features, dependencies: core_dep),
+  ],
 )
 
-executable(
+program = executable(
   'epweave',
   'commands/main.cpp',
   dependencies: epweave_dep,
   link_args: self_contained_link_args,
   install: true,
 )
+
+if get_option('tests')
+  # The same program with none of the features, to test the fallbacks.
+  executable(
+    'epweave-posix',
+    'io/platform.cpp',
+    dependencies: core_dep,
+    link_args: self_contained_link_args,
+    link_with: cli_library,
+    objects: program.extract_all_objects(recursive: false),
+  )
+endif

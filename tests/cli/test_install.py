@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from cli_support import BLOCK, git, write_files
+from manual import example
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,16 @@ def test_a_clean_installation_does_the_main_job(run, origin, tmp_path, way):
     run(python, Path(__file__).with_name("installed_job.py"))
     run(program, "revert", "model.py")
     assert (tmp_path / "model.py").read_bytes() == BLOCK
+    assert "tree-sitter" in (site / "epweave/THIRD_PARTY_NOTICES.txt").read_text()
+    assert (site / "epweave/py.typed").exists()
+
+    if way == "wheel":
+        config = example("docs/pre-commit.md", "yaml", "WHEEL").replace("WHEEL", str(wheel))
+        write_files(tmp_path, {".pre-commit-config.yaml": config})
+        git(tmp_path, "init", "-q")
+        git(tmp_path, "add", "model.py")
+        hook = [sys.executable, "-m", "pre_commit", "run"]
+        assert "Rewrote model.py" in run(*hook, exit_code=1, CC="false", CXX="false")
 
 
 def test_the_real_pre_commit(run, origin, tmp_path):

@@ -17,6 +17,16 @@ NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 
 
+@pytest.fixture(params=["linux", "posix"])
+def system(request):
+    return request.param
+
+
+@pytest.fixture
+def binary(binary, system, request):
+    return request.getfixturevalue("posix_binary") if system == "posix" else binary
+
+
 @pytest.fixture
 def model(tmp_path):
     write_files(tmp_path, ["model.py"])
@@ -95,6 +105,7 @@ def test_a_file_whose_owner_cannot_be_kept_is_refused(unprivileged):
     assert read_files(folder) == {"model.py": BLOCK, "sub/model.py": BLOCK}
 
 
+@pytest.mark.parametrize("system", ["linux"])
 def test_extended_attributes_survive(run_epweave, model, rewritten):
     try:
         os.setxattr(model, "user.note", b"kept\0too")
@@ -165,6 +176,21 @@ def test_a_full_disk_at_any_step(
     assert read_files(tmp_path) == {"model.py": rewritten}
 
 
+@pytest.mark.parametrize("system", ["posix"])
+@pytest.mark.parametrize("step", ["write", "fchmod", "fsync", "rename"])
+def test_a_kill_leaves_at_most_a_hidden_draft(
+    run_epweave, tmp_path, model, rewritten, faults, step
+):
+    assert run_epweave("rewrite", env=faults | {"FAULT_AT": step}).returncode == -signal.SIGKILL
+    files = read_files(tmp_path)
+    assert files.pop("model.py") == BLOCK
+    [draft] = files
+    assert Path(draft).match(".epweave-*.tmp")
+    assert run_epweave("rewrite").stdout == b"Rewrote model.py\n"
+    assert model.read_bytes() == rewritten
+
+
+@pytest.mark.parametrize("system", ["linux"])
 @pytest.mark.parametrize("step", ["write", "fchmod", "fsync", "linkat", "rename"])
 def test_a_kill_at_any_step(run_epweave, tmp_path, model, rewritten, faults, step):
     try:
@@ -184,6 +210,15 @@ def test_a_file_saved_meanwhile_is_not_overwritten(run_epweave, tmp_path, model,
     assert result.returncode == 2
     assert result.stderr.startswith(b"model.py:1:1: error EP013")
     assert read_files(tmp_path) == {"model.py": BLOCK + b"# theirs\n"}
+
+
+def test_a_published_folder_is_replaced_whole(run_epweave, tmp_path, model, rewritten):
+    publish = ("rewrite", "model.py", "--out", "build/copy")
+    assert run_epweave(*publish).returncode == 0
+    model.write_bytes(BLOCK + b"# edited\n")
+    assert run_epweave(*publish).returncode == 0
+    assert os.listdir(tmp_path / "build") == ["copy"]
+    assert (tmp_path / "build/copy/model.py").read_bytes() == rewritten + b"# edited\n"
 
 
 def test_an_oversized_file_is_refused_without_being_read(run_epweave, model):

@@ -13,7 +13,6 @@
 
 #include "cli/io/descriptor.h"
 #include "cli/io/disk.h"
-#include "cli/platform_features.h"
 #include "text/strings.h"
 
 #if HAVE_LISTXATTR
@@ -99,7 +98,7 @@ bool exchange_names([[maybe_unused]] const std::string& first,
 }
 
 std::timespec change_time(const struct stat& status) {
-#if HAVE_ST_CTIMESPEC
+#ifdef __APPLE__
   return status.st_ctimespec;
 #else
   return status.st_ctim;
