@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from catalogue import MODELS
 from parity import assert_matches_one_process, assert_same_state, floats, loss_of
+from routing import assert_replays
 
 from epweave import ExpertParallelWarning
 from epweave._parallel_model import ParallelModel
@@ -60,6 +61,7 @@ def _check(package, folder):
             warnings.simplefilter("error", ExpertParallelWarning)
             model, reference = assert_matches_one_process(tiny.build(module, config), _run)
         assert_same_state(model, reference)
+        assert_replays(model, _run)
         rewritten -= {type(block) for block in model.modules() if vars(block).get("ep_enable")}
         for expert_set in ParallelModel.of(model).sets:
             whole = reference.get_submodule(expert_set.name)

@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).resolve().parents[2] / "src/python/epweave"
 # Each imports only those before it.
 LAYERS = """
     _errors _binary _client _compat _launch _ranks _sharding _routing _probes _dispatch _boundary
-    _parallel_model _training _setup _checkpoints _balancing _diagnostics _inspection
+    _parallel_model _training _replay _setup _checkpoints _balancing _diagnostics _inspection
     integrations _run __init__ __main__
 """.split()  # noqa: SIM905
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from ._launch import LaunchBoundary as LaunchBoundary
     from ._launch import LaunchGraph as LaunchGraph
     from ._parallel_model import expert_parameters as expert_parameters
+    from ._replay.routes import record_routing as record_routing
+    from ._replay.routes import replay_routing as replay_routing
     from ._setup.parallelize import parallelize as parallelize
     from ._training.clipping import clip_grad_norm_ as clip_grad_norm_
     from ._training.fully_shard import fully_shard as fully_shard
@@ -51,7 +53,9 @@ _EXPORTS = {
     "parallelize": "_setup.parallelize",
     "profile": "_diagnostics.profile",
     "rebalance": "_balancing.rebalance",
+    "record_routing": "_replay.routes",
     "reduce_gradients": "_training.gradients",
+    "replay_routing": "_replay.routes",
     "save_pretrained": "_checkpoints.saving",
 }
 __all__ = list(_EXPORTS)

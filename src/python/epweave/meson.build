@@ -10,6 +10,7 @@ foreach package : [
   '_inspection',
   '_probes',
   '_ranks',
+  '_replay',
   '_routing',
   '_setup',
   '_sharding',

@@ -1,4 +1,4 @@
-"""`expert_loads`: the tokens per expert, from counts that each exchange has anyway."""
+"""`expert_loads`: the tokens per expert, summed over the ranks."""
 
 from __future__ import annotations
 
@@ -20,52 +20,53 @@ class Totals:
     """One set's tokens per expert over all ranks. Each reader starts its own count anew."""
 
     def __init__(self, experts: int) -> None:
-        self.for_user = [0] * experts
+        self.real = self.all_rows = torch.zeros(experts, dtype=torch.int64, device="cpu")
+        self.for_biases = self.real
         self.for_rebalancing = [0] * experts
+        self.bias_remainder: Tensor | float = 0.0
 
 
-def expert_loads(model: nn.Module, reset: bool = True) -> dict[str, Tensor]:
-    """By block: the tokens that each expert has been given by all data ranks since the last reset.
+def expert_loads(
+    model: nn.Module, reset: bool = True, *, all_rows: bool = False
+) -> dict[str, Tensor]:
+    """By block: the tokens that chose each expert on all data ranks since the last reset.
 
-    Every rank calls this, and gets the same counts. Recomputation is not counted.
+    Every rank calls this, and gets the same counts. Padding and passes without gradients count
+    only with `all_rows`, which gives the rows that each expert was sent. Recomputation never does.
     """
     model = unwrapped(model)
     parallel = ParallelModel.of(model)
     loads = {}
     for name, totals in zip(set_names(model, parallel), collected(parallel), strict=True):
-        loads[name] = torch.tensor(totals.for_user, dtype=torch.int64, device="cpu")
+        loads[name] = (totals.all_rows if all_rows else totals.real).clone()
         if reset:
-            totals.for_user = [0] * len(totals.for_user)
+            totals.real = totals.all_rows = torch.zeros_like(totals.real)
     return loads
 
 
 def collected(parallel: ParallelModel) -> list[Totals]:
-    """Adds what the ranks have served to each set's totals. Collective over the stage."""
+    """Adds what the ranks have counted to each set's totals. Collective over the stage."""
     layout, sets = parallel
-    starts = [0]
+    own = [torch.zeros(2, 0, dtype=torch.int64, device="cpu")]
     for expert_set in sets:
-        starts.append(starts[-1] + len(expert_set.placement.owners))
-    served = torch.zeros(starts[-1], dtype=torch.int64, device="cpu")
-    for start, expert_set in zip(starts, sets, strict=False):
-        held = expert_set.placement.held[layout.channel.rank]
-        served[[start + expert for expert in held]] = served.new_tensor(
-            expert_set.tokens_per_expert
-        )
+        real = expert_set.routing.counts.take()
+        served, held = torch.zeros_like(real), expert_set.placement.held[layout.channel.rank]
+        served[list(held)] = served.new_tensor(expert_set.tokens_per_expert)
         expert_set.tokens_per_expert = [0] * len(held)
+        own.append(torch.stack([real, served]))
     # On the expert group's own channel first, so that ranks which are out of step are told so.
     layout.channel.sync_header(Header("counting the experts' tokens"))
-    served = served.to(comm_device(layout.data, served.device))
-    dist.all_reduce(served, group=layout.data)
+    counts = torch.cat(own, 1).to(comm_device(layout.data, own[0].device))
+    dist.all_reduce(counts, group=layout.data)
 
-    counts, totals = iter(served.tolist()), []
-    for expert_set in sets:
-        own = vars(expert_set).setdefault(_TOTALS, Totals(len(expert_set.placement.owners)))
-        for expert in range(len(own.for_user)):
-            count = next(counts)
-            own.for_user[expert] += count
-            own.for_rebalancing[expert] += count
-        totals.append(own)
-    return totals
+    result, parts = [], counts.cpu().split([each.shape[1] for each in own], 1)
+    for expert_set, (real, served) in zip(sets, parts[1:], strict=True):
+        totals = vars(expert_set).setdefault(_TOTALS, Totals(len(real)))
+        totals.real, totals.for_biases = totals.real + real, totals.for_biases + real
+        totals.all_rows = totals.all_rows + served
+        totals.for_rebalancing = (served.new_tensor(totals.for_rebalancing) + served).tolist()
+        result.append(totals)
+    return result
 
 
 def set_names(model: nn.Module, parallel: ParallelModel) -> Iterator[str]:

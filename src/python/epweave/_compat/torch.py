@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeGuard
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from . import defined_in
@@ -77,13 +78,51 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+class RouterMode(TorchFunctionMode):
+    """Sees a router's operations, and not those that the runtime makes meanwhile."""
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    modes = _function_modes()
+    others = [mode for mode in modes if not isinstance(mode, RouterMode)]
+    _replace_function_modes(modes, others)
+    try:
+        yield
+    finally:
+        _replace_function_modes(others, modes)
+
+
+@defined_in("torch.overrides")
+def _function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+@defined_in("torch.overrides")
+def _replace_function_modes(old: list[Any], new: list[Any]) -> None:
+    if len(old) != len(new):
+        for _ in old:
+            torch.overrides._pop_mode()
+        for mode in new:
+            torch.overrides._push_mode(mode)
+
+
 @defined_in("torch.utils._python_dispatch")
-def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """Hides operations from selective checkpointing, which counts on seeing the same ones twice."""
+@contextlib.contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Hides operations from selective checkpointing, which counts on seeing the same ones twice.
+
+    So does the keeping of a router's decisions.
+    """
     from torch.utils._python_dispatch import _disable_current_modes
 
-    hidden: contextlib.AbstractContextManager[Any] = _disable_current_modes()
-    return hidden
+    with _disable_current_modes(), unwatched():
+        yield
+
+
+# Not None while `torch.compile` is at work, also in a function that it has left to Python. It is
+# not wrapped, since the wrapper would be compiled.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 # Modules. These tables keep None and repeated entries, which the public iterators drop.

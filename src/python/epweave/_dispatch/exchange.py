@@ -50,6 +50,7 @@ class Exchange:
     before_backward: Sequence[Callable[[], None]]  # Run before any expert gets its gradient.
     checks: BackwardChecks
     timeline: Timeline
+    count_sent: Callable[[Iterable[tuple[int, int]]], None] | None
 
     @property
     def settings(self) -> CallSettings:
@@ -65,6 +66,9 @@ class Exchange:
             for expert, tokens in sent:
                 loads[expert] += tokens
             observer.note(self.serial, loads)
+            sent = enumerate(loads)
+        if self.count_sent is not None:
+            self.count_sent(sent)
 
     def first_anchor(self, after: Tensor | None) -> Tensor:
         return torch.empty(0, device=self.device, requires_grad=True) if after is None else after

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from .._compat.torch import is_in_backward, is_in_dual_level
+from .._compat.torch import is_in_backward, is_in_dual_level, unwatched
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
 from .._probes.checks import SetChecks
@@ -75,6 +75,7 @@ class ExpertSet(abc.ABC):
         # Goes with each header. If any rank's is not zero, all compare the experts' settings.
         self.stamp = 0
         self.checks = SetChecks(self)
+        self.routing: Any = None  # The `SetRouting` that is told of this rank's choices.
         self._backward_checks = BackwardChecks()
         self.place(placement)
 
@@ -100,7 +101,7 @@ class ExpertSet(abc.ABC):
         self, permute: Permute, device: torch.device, headers: GroupHeaders | None = None
     ) -> Combined:
         """The way of every token. Collective. `headers` are the group's, if it has sent them."""
-        with self.boundary.launch("forward", device) as launched:
+        with unwatched(), self.boundary.launch("forward", device) as launched:
             timeline = Timeline(self.boundary, launched)
             permuted = permute(timeline)
             while headers is None and _is_mixed(headers := self._announce(permuted, timeline)):
@@ -245,6 +246,7 @@ class ExpertSet(abc.ABC):
             self.before_backward,
             self._backward_checks,
             timeline,
+            self.routing and self.routing.sent,
         )
 
     def _refuse_tangents(self, tensors: Sequence[Tensor]) -> None:

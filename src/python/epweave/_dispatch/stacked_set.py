@@ -52,6 +52,8 @@ class StackedSet(ExpertSet):
         call: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         with self.channel.sharing_errors(self.label):
             signature = self.signatures.of(call)
+        if self.routing and isinstance(signature, Routed):
+            self.routing.chosen(signature, call)
         after, gather = None, None
         if self.tensor and isinstance(signature, Routed) and not signature.output.layout:
             call, after, gather = self.tensor.split_tokens(signature, call)

@@ -27,6 +27,7 @@ from .._ranks.layout import Layout, mesh_of, world_layout, world_size
 from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
+from .._replay.routers import follow_routers
 from .._sharding.store import Store
 from .._training.dense import sum_over_the_sequence
 from .._training.gradients import GradientSync
@@ -138,6 +139,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
     model.register_load_state_dict_pre_hook(take_whole_weights)
+    follow_routers(model)
     GradientSync.install(model)
     hide_from_wrappers(list(sets.values()))
     watch_optimizers()
