@@ -138,8 +138,10 @@ def _nothing_in_silence(folder):
     write(stored(folder / "new/tuned") | {"mtp.weight": torch.ones(2)}, folder / "old")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cls, "_keys_to_ignore_on_load_unexpected", ["mtp"])
-        with told("model.safetensors is read, and not", "does not use `mtp.weight`"):
+        with told("model.safetensors is read, and not"):
             assert_state(quietly(cls, folder / "old"), _versions(2))
+    with told("model.safetensors is read, and not", "does not use `mtp.weight`, which epweave"):
+        quietly(cls, folder / "old")
     both = stored(folder / "new") | {"norm.weight": torch.ones(32)}
     with refused(match="are all names for `model.norm.weight`"), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,5 +1,6 @@
 """Ranks of one machine swap small messages without gloo, and others all fall back to it."""
 
+import os
 import random
 import socket
 import time
@@ -58,3 +59,35 @@ def _with_one_rank_late():
 
 def test_a_timeout_fails_every_rank_for_good(three_ranks):
     three_ranks.run(_with_one_rank_late)
+
+
+def _with_strangers():
+    """They call each listener of this test before the ranks do."""
+    strangers, listen = [], socket.socket.listen
+
+    def listen_and_be_called(listener, *args):
+        listen(listener, *args)
+        for said in (b"", b"hello", bytes(17), None):
+            strangers.append(stranger := socket.socket(socket.AF_UNIX))
+            stranger.connect(listener.getsockname())
+            stranger.close() if said is None else stranger.sendall(said)
+
+    with mock.patch.object(socket.socket, "listen", listen_and_be_called):
+        link = sockets.connect(dist.new_group(timeout=timedelta(seconds=20)))
+    me = dist.get_rank()
+    assert link.all_to_all(bytearray([me] * 3), [1] * 3, [1] * 3) == bytes([0, 1, 2])
+    for stranger in strangers:
+        stranger.close()
+
+
+def test_a_stranger_is_neither_admitted_nor_waited_for(three_ranks):
+    three_ranks.run(_with_strangers)
+
+
+def _as_another_user():
+    with mock.patch.object(os, "geteuid", return_value=os.geteuid() + (dist.get_rank() == 2)):
+        return sockets.connect(dist.group.WORLD)
+
+
+def test_ranks_of_different_users_stay_on_gloo(three_ranks):
+    assert three_ranks.run(_as_another_user) == [None] * 3

@@ -5,15 +5,8 @@ import subprocess
 
 import pytest
 from ranks import Ranks
+from runs import PRELOAD
 
-_PRELOAD = [
-    "pytest",
-    "parity",
-    "peft",
-    "epweave.integrations.lightning",
-    "epweave.integrations.transformers",
-    "transformers.models.qwen3_moe.modeling_qwen3_moe",
-]
 _TRL = ["trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer", "trl.trainer.sft_trainer"]
 
 
@@ -28,11 +21,11 @@ def small_models(repository, binary, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two(small_models):
-    with Ranks(2, [small_models], [*_PRELOAD, *_TRL]) as ranks:
+    with Ranks(2, [small_models], [*PRELOAD, *_TRL]) as ranks:
         yield ranks
 
 
 @pytest.fixture(scope="session")
 def four(small_models):
-    with Ranks(4, [small_models], _PRELOAD) as ranks:
+    with Ranks(4, [small_models], PRELOAD) as ranks:
         yield ranks

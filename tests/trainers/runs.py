@@ -12,6 +12,14 @@ from parity import loss_of
 import epweave
 from epweave._parallel_model import ParallelModel
 
+PRELOAD = [
+    "pytest",
+    "parity",
+    "peft",
+    "epweave.integrations.lightning",
+    "epweave.integrations.transformers",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+]
 CASES = [
     pytest.param("stacked", False, id="stacked"),
     pytest.param("listed", False, id="listed"),

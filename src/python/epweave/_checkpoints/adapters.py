@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from .._compat.transformers import has_own_adapters, is_model
 from .._errors import refusal
 from .._parallel_model import ParallelModel
+from .._setup.base_values import steered_tensors
 from .._sharding.adapters import is_adapter_layer
+from .replacement import flush
 from .state import WholeState, local_state
 from .tensor_files import Draft
 
@@ -41,6 +43,10 @@ def save_adapters(model: Any, folder: Path) -> None:
         chosen = {name: _chosen(model, name, offered, real) for name in places}
         own_targets = {name: _targets(model, name) for name in places}
     targets = layout.from_everyone(own_targets)
+    steered = _steered(model, state)
+    for local in chosen.values():
+        saved = set(map(id, local.values()))
+        local.update({key: value for key, value in steered.items() if id(value) not in saved})
     whole = {name: dict(WholeState(model, local)) for name, local in chosen.items()}
     draft = Draft(folder)
     with layout.failing_together("save_pretrained"):
@@ -96,8 +102,19 @@ def _is_peft_model(model: object) -> bool:
 def _chosen(model: Any, name: str, offered: dict[str, Any], real: dict[int, Any]) -> dict[str, Any]:
     """What PEFT would save of this rank's state, under the keys that it would use."""
     state = importlib.import_module("peft").get_peft_model_state_dict(model, offered, name)
-    prefix = "" if _is_peft_model(model) else _PREFIX
-    return {prefix + key: real.get(id(value), value) for key, value in state.items()}
+    return {_stored_key(model, key): real.get(id(value), value) for key, value in state.items()}
+
+
+def _steered(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """What the script has changed of the base model, on any rank. PEFT loads it like the rest."""
+    changed = set(map(id, steered_tensors(model)))
+    own = [key for key, value in state.items() if id(value) in changed]
+    keys = {key for keys in ParallelModel.of(model).layout.from_everyone(own) for key in keys}
+    return {_stored_key(model, key): value for key, value in state.items() if key in keys}
+
+
+def _stored_key(model: Any, key: str) -> str:
+    return key if _is_peft_model(model) else _PREFIX + key
 
 
 def _targets(model: Any, name: str) -> tuple[Any, set[str]]:
@@ -144,7 +161,10 @@ def _write_weights(tensors: dict[str, Tensor], path: Path) -> None:
 def _publish(draft: Draft) -> None:
     """Each file is replaced whole, the weights last."""
     files = [path for path in draft.staging.rglob("*") if path.is_file()]
+    for path in files:
+        flush(path)
     for path in sorted(files, key=lambda path: path.name == WEIGHTS):
         target = draft.folder / path.relative_to(draft.staging)
         target.parent.mkdir(exist_ok=True)
         os.replace(path, target)
+    flush(draft.folder)

@@ -19,6 +19,7 @@ from .._errors import refusal
 from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.replicas import copy_from_first_rank
+from .._setup.base_values import note_base_values
 from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
 from .._setup.plan import PlanSource
@@ -83,6 +84,7 @@ def from_pretrained(
     is_offloaded = isinstance((sharding or {}).get("offload_policy"), CPUOffloadPolicy)
     with layout.failing_together(_WHERE):
         empty.after_sharding(is_offloaded=is_offloaded, progress=progress)
+    note_base_values(model)
     return model
 
 

@@ -37,6 +37,10 @@ def may_be_missing(model: Any, key: str) -> bool:
     return _matches(private.may_be_missing(model), key)
 
 
+def may_be_unused(model: Any, key: str) -> bool:
+    return _matches(private.may_be_unused(model), key)
+
+
 def keys_not_saved(model: Any, state: dict[str, Any]) -> set[str]:
     """Those that the model says to skip, and all but one name of each weight that it ties."""
     declared = private.tied_keys(model)

@@ -18,8 +18,10 @@ from .._ranks.layout import Layout
 from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import LocalShard
 from .notices import listed, warn_once_for_all
+from .pretrained import may_be_unused
 from .recipes import Recipe, Shapes, for_loading, unchanged
 from .tensor_files import PIECE_BYTES, TensorFiles
+from .unused import is_same_architecture
 
 Piece = tuple[str, int, Tensor]  # A key, a row of this rank's tensor, and what starts there.
 
@@ -102,9 +104,11 @@ class Reader:
         if keys := [key for key in self._unused if key in unused]:
             if not self.is_transformers and not layout.pipelined:
                 raise self.misfit(f"the model has no {listed(keys)}")
-            warn_once_for_all(
-                f"{self.label}: the model does not use {listed(keys)}, which a save will lack too"
-            )
+            text = f"{self.label}: the model does not use {listed(keys)}"
+            if not self.is_transformers or not is_same_architecture(self.model, self.files.folder):
+                warn_once_for_all(f"{text}, which a save will lack too")
+            elif not all(may_be_unused(self.model, key) for key in keys):
+                warn_once_for_all(f"{text}, which epweave.save_pretrained will copy")
 
     @torch.no_grad()
     def read(

@@ -121,8 +121,10 @@ def unchanged(keys: Iterable[str]) -> list[Recipe]:
     return [Recipe(key, {key: None}) for key in keys]
 
 
-def for_loading(model: Any, stored: Iterable[str], wanted: Shapes) -> list[Recipe]:
-    """As transformers' `from_pretrained` would read these keys into `model`."""
+def for_loading(
+    model: Any, stored: Iterable[str], wanted: Shapes, *, remember: bool = True
+) -> list[Recipe]:
+    """As transformers' `from_pretrained` would read these keys. A save undoes what it remembers."""
     if (core := _core()) is None:
         return [Recipe(_renamed_in_4(model, key, wanted), {key: None}) for key in stored]
     transforms = _mapping(model)
@@ -136,7 +138,8 @@ def for_loading(model: Any, stored: Iterable[str], wanted: Shapes) -> list[Recip
         return found[0], found[1]
 
     recipes = _grouped(core, stored, rename, converters, model.config)
-    set_conversions(model, [transform for transform in transforms if transform.was_used()])
+    if remember:
+        set_conversions(model, [transform for transform in transforms if transform.was_used()])
     return recipes
 
 

@@ -17,7 +17,8 @@ from . import pretrained
 from .adapters import has_adapters, save_adapters
 from .recipes import Recipe, for_saving, unchanged
 from .state import WholeState
-from .tensor_files import Draft
+from .tensor_files import Draft, Shard
+from .unused import note_copy, unused_tensors
 from .writers import Job, plan_rounds
 
 _SMALLEST_SHARD_LIMIT = 1 << 20
@@ -69,11 +70,23 @@ def save_pretrained(
         shards = [shard for own in layout.from_everyone(draft.shards) for shard in own]
         with layout.failing_together(_WHERE):
             if leads:
-                draft.commit(shards)
+                draft.commit(shards + _carried(model, state, draft, shards, limit))
                 draft.discard()
+                note_copy(model, draft.folder)
     finally:
         if leads:
             draft.discard()
+
+
+def _carried(
+    model: nn.Module, state: WholeState, draft: Draft, shards: list[Shard], limit: int
+) -> list[Shard]:
+    """Writes the tensors that the model's checkpoint had besides its own."""
+    before, written = len(draft.shards), {key for shard in shards for key in shard.keys}
+    if is_model(model):
+        unused = unused_tensors(model, state.shapes())
+        _write(draft, (item for item in unused if item[0] not in written), limit)
+    return draft.shards[before:]
 
 
 def _recipes(model: nn.Module, state: WholeState) -> dict[tuple[str, ...], Recipe]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._errors import refusal
 from .notices import warn_once_for_all
+from .replacement import DRAFT, flush, new_draft
 
 SINGLE = "model.safetensors"
 INDEX = f"{SINGLE}.index.json"
@@ -44,6 +45,7 @@ def indexed_files(folder: Path) -> list[str]:
 
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtype: torch.dtype | None = None  # That of the first floating-point tensor.
         self.formats: dict[str, str] = {}  # As safetensors names them, such as "BF16".
@@ -111,16 +113,16 @@ class Draft:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.staging = folder / f".epweave-draft-{secrets.token_hex(4)}"
+        self.staging = folder / DRAFT  # Until `begin`.
         self.shards: list[Shard] = []  # Those that this process wrote. Others may add theirs.
 
     def begin(self) -> None:
-        self.staging.mkdir(parents=True)
+        self.staging = new_draft(self.folder, "weights")
 
     def add_shard(self, tensors: dict[str, Tensor]) -> None:
         path = self.staging / f"{secrets.token_hex(8)}.shard"
         _safetensors().save_file(tensors, path, metadata={"format": "pt"})
-        _flush(path)
+        flush(path)
         self.shards.append(Shard(path.name, list(tensors), sum(t.nbytes for t in tensors.values())))
 
     def commit(self, shards: list[Shard]) -> None:
@@ -139,17 +141,17 @@ class Draft:
             path = (staging / shard.file).rename(staging / name)
             shutil.copymode(staging / INDEX, path)  # safetensors ignores the umask.
         for name in (*extras, INDEX):
-            _flush(staging / name)
+            flush(staging / name)
         try:
             for name in (*names, *extras):
                 os.replace(staging / name, folder / name)
-            _flush(folder)
+            flush(folder)
             os.replace(staging / INDEX, folder / INDEX)
         except OSError:
             for name in names:
                 (folder / name).unlink(missing_ok=True)
             raise
-        _flush(folder)
+        flush(folder)
         # A single file outranks an index, so where there is one, its removal is the switch.
         for name in (SINGLE, *old):
             if name not in names and Path(name).name == name and name.endswith(".safetensors"):
@@ -165,11 +167,3 @@ class Draft:
             if not any(os.path.lexists(self.folder / name) for name in names):
                 return names
             stem = f"model-{secrets.token_hex(2)}"
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -98,6 +98,22 @@ def may_be_missing(model: Any) -> list[str]:
 
 
 @defined_in(_MODELS)
+def may_be_unused(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+@defined_in("transformers.configuration_utils")
+def commit_of(config: Any) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def may_have_been_loaded(model: Any) -> bool:
+    """As against built from a config. Release 4 leaves no sign of which it was."""
+    is_4 = sys.modules["transformers"].__version__.startswith("4.")
+    return is_4 or conversions_of(model) is not None
+
+
+@defined_in(_MODELS)
 def never_saved(model: Any) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import secrets
 import socket
+import struct
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +21,7 @@ import torch.distributed as dist
 from .._compat.torch import timeout_of
 
 _MOST_RANKS = 64
+_CREDENTIALS = struct.Struct("iII")  # A process, its user and its group.
 
 
 class Sockets:
@@ -61,7 +64,7 @@ def connect(group: dist.ProcessGroup) -> Sockets | None:
     with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as opened:
         with contextlib.suppress(OSError):
             listener.bind(address)
-            listener.listen()
+            listener.listen(socket.SOMAXCONN)
         listener.settimeout(None if timeout is None else timeout.total_seconds())
         longest = listener.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
         everyone = _from_all(group, (address, password, longest))
@@ -70,19 +73,40 @@ def connect(group: dist.ProcessGroup) -> Sockets | None:
                 peer = opened.enter_context(socket.socket(socket.AF_UNIX))
                 peer.settimeout(listener.gettimeout())
                 peer.connect(theirs)
+                if not _is_same_user(peer):
+                    break
                 peer.sendall(greeting + bytes([rank]))
                 peers[other] = peer
         if not all(_from_all(group, len(peers) == rank)):
             return None
-        while len(peers) < size - 1:
-            peer = opened.enter_context(listener.accept()[0])
-            peer.settimeout(listener.gettimeout())
-            # Each rank's greeting is here already.
-            greeting = peer.recv(len(password) + 1)
-            if greeting[:-1] == password:
-                peers[greeting[-1]] = peer
+        peers |= _admit(listener, password, size - 1 - rank, opened)
         opened.pop_all()
     return Sockets(peers, rank, min(longest for *_, longest in everyone))
+
+
+def _admit(
+    listener: socket.socket, password: bytes, count: int, opened: contextlib.ExitStack
+) -> dict[int, socket.socket]:
+    """Each rank's greeting is here already, so a caller that has said nothing is a stranger."""
+    peers: dict[int, socket.socket] = {}
+    while len(peers) < count:
+        peer = listener.accept()[0]
+        peer.setblocking(False)
+        try:
+            greeting = peer.recv(len(password) + 1) if _is_same_user(peer) else b""
+        except OSError:
+            greeting = b""
+        if secrets.compare_digest(greeting[:-1], password):
+            peer.settimeout(listener.gettimeout())
+            peers[greeting[-1]] = opened.enter_context(peer)
+        else:
+            peer.close()
+    return peers
+
+
+def _is_same_user(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 def _from_all(group: dist.ProcessGroup, value: Any) -> list[Any]:

@@ -35,6 +35,7 @@ from .._training.joining import serve_until_all_finish
 from .._training.loading import take_whole_weights
 from .._training.stepping import watch_optimizers
 from .._training.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
+from .base_values import note_base_values
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
 from .freshness import check_current
 from .in_memory import MemoryRewrite, rewritten_in_memory
@@ -144,6 +145,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     hide_from_wrappers(list(sets.values()))
     watch_optimizers()
     serve_until_all_finish(model, channel)
+    note_base_values(model)
     return model
 
 

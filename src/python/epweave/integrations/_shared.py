@@ -99,6 +99,12 @@ class Rebalancer:
                 rebalance(model, *optimizers)
 
 
+def numbered(folder: Path, prefix: str) -> list[Path]:
+    """The folders that are named `prefix` and a number, in ascending order."""
+    found = [path for path in folder.glob(f"{prefix}*") if path.name[len(prefix) :].isdecimal()]
+    return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name[len(prefix) :]))
+
+
 def save_optimizers(
     model: nn.Module, optimizers: Sequence[Optimizer], folder: str | os.PathLike[str]
 ) -> None:

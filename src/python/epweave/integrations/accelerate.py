@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,19 +17,34 @@ import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
+from .._checkpoints.replacement import ready_to_load, replacing
 from .._checkpoints.saving import save_pretrained
 from .._checkpoints.state import full_state_dict
 from .._compat.trainers import prepared_loaders, prepared_models, prepared_optimizers
 from .._errors import ExpertParallelError, NoExpertsError, refusal
 from .._parallel_model import ParallelModel, is_parallel, unwrapped
+from .._ranks.layout import Layout
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
 from .._training.joining import join
 from . import _fsdp
-from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
+from ._shared import (
+    OPTIMIZER_STATE,
+    Rebalancer,
+    Settings,
+    load_optimizers,
+    numbered,
+    save_optimizers,
+)
 
 __all__ = ["Accelerator"]
+
+# What an earlier `save_state` may have written, that a later one would take for its own.
+_STATE_FILES = (
+    *("model.safetensors", "model_[0-9].safetensors", "optimizer.bin", "optimizer_[0-9].bin"),
+    *(OPTIMIZER_STATE, "scaler.pt", "random_states_*.pkl", "custom_checkpoint_*.pkl"),
+)
 
 
 class Accelerator(accelerate.Accelerator):
@@ -91,6 +107,9 @@ class Accelerator(accelerate.Accelerator):
 
     def _parallel(self) -> list[nn.Module]:
         return [model for model in prepared_models(self) if is_parallel(model)]
+
+    def _layout(self) -> Layout:
+        return ParallelModel.of(self._parallel()[0]).layout
 
     def _in_training(self) -> tuple[list[nn.Module], list[Any]]:
         models = [model for model in self._parallel() if model in self._trained]
@@ -189,18 +208,46 @@ class Accelerator(accelerate.Accelerator):
         else:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        if self.project_configuration.save_on_each_node:
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """The hooks of `register_save_state_pre_hook` are given a draft of the folder."""
+        if not self._parallel():
+            return super().save_state(output_dir, *args, **kwargs)
+        project = self.project_configuration
+        if project.save_on_each_node:
             raise needs_a_shared_folder(self._settings.label)
-        with self._withholding_optimizers() as optimizers:
-            folder = super().save_state(*args, **kwargs)
-        if optimizers:
-            save_optimizers(_joined(prepared_models(self)), optimizers, folder / OPTIMIZER_STATE)
-        self.wait_for_everyone()
-        return folder
+        is_numbered = project.automatic_checkpoint_naming
+        # accelerate takes everything among its numbered checkpoints for one.
+        beside = Path(self.project_dir) if is_numbered else None
+        if beside is not None:
+            output_dir = beside / "checkpoints" / f"checkpoint_{self.save_iteration}"
+            if self._layout().from_everyone(output_dir.exists())[0]:
+                raise ValueError(f"{output_dir} already exists. Set `save_iteration` past it.")
+        with replacing(output_dir, self._layout(), superseded=_STATE_FILES, beside=beside) as new:
+            if optimizers := prepared_optimizers(self):
+                model = _joined(prepared_models(self))
+                plain = [plain_optimizer(optimizer) for optimizer in optimizers]
+                save_optimizers(model, plain, new.draft / OPTIMIZER_STATE)
+            project.automatic_checkpoint_naming = False  # It would delete the oldest first.
+            try:
+                with self._withholding_optimizers():
+                    super().save_state(str(new.draft), *args, **kwargs)
+            finally:
+                project.automatic_checkpoint_naming = is_numbered
+        with self._layout().failing_together(f"saving {new.folder}"):
+            if is_numbered and project.total_limit is not None and self.is_main_process:
+                older = [f for f in numbered(new.folder.parent, "checkpoint_") if f != new.folder]
+                for folder in older[: max(0, len(older) + 1 - project.total_limit)]:
+                    shutil.rmtree(folder)
+        return new.folder
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("map_location", "cpu")  # The whole model may not fit on a device.
+        if self._parallel():
+            if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+                own = numbered(Path(self.project_dir, "checkpoints"), "checkpoint_")
+                input_dir = next(reversed(self._layout().from_everyone(own)[0]), None)
+            if input_dir is not None:
+                input_dir = str(ready_to_load(os.path.expanduser(input_dir), self._layout()))
         found: list[str] = []
 
         def before_loading(models: list[Any], folder: str) -> None:
@@ -209,7 +256,7 @@ class Accelerator(accelerate.Accelerator):
 
         watching = self.register_load_state_pre_hook(before_loading)
         with watching, self._withholding_optimizers() as optimizers:
-            super().load_state(*args, **kwargs)
+            super().load_state(input_dir, *args, **kwargs)
         if optimizers:
             folder = Path(found[0], OPTIMIZER_STATE)
             load_optimizers(_joined(prepared_models(self)), optimizers, folder)

@@ -12,14 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
+from .._checkpoints.replacement import DRAFT, flush, replacing
 from .._checkpoints.state import full_state_dict
+from .._compat.trainers import after_writes
 from .._errors import refusal
+from .._parallel_model import ParallelModel
+from .._ranks.layout import Layout
 from .._setup.plan import PlanSource
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
@@ -122,23 +127,55 @@ class ExpertParallelStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        """The state goes to a new folder, so an earlier file stays whole until it is replaced."""
-        own, folder = _states_of(filepath), None
-        if checkpoint.get("optimizer_states"):
-            if "://" in str(filepath):
+        """The state goes to a new folder, and the file that names it is replaced last."""
+        layout, has_state = self._layout(), bool(checkpoint.get("optimizer_states"))
+        if "://" in str(filepath):
+            if has_state:
                 raise refusal(_LABEL, f"{filepath} is a URL", "Save to a folder that ranks share")
-            folder = own / self.broadcast(secrets.token_hex(4))
-            save_optimizers(self.lightning_module, self.optimizers, folder)
-            checkpoint[_STATE_KEY] = str(folder.relative_to(Path(filepath).parent))
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        if self.is_global_zero:
-            for earlier in set(own.glob("*")) - {folder}:
-                shutil.rmtree(earlier)
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        earlier = list(_states_of(filepath).glob("*"))
+        if has_state:
+            with replacing(_states_of(filepath) / secrets.token_hex(4), layout) as (folder, draft):
+                save_optimizers(self.lightning_module, self.optimizers, draft)
+            checkpoint[_STATE_KEY] = str(Path(*folder.parts[-3:]))
+        with layout.failing_together(f"saving {filepath}"):
+            if self.is_global_zero:
+                self._write(checkpoint, Path(filepath), storage_options, earlier)
+
+    def _write(self, checkpoint: Any, path: Path, options: Any, earlier: list[Path]) -> None:
+        # Lightning's own writer copies into place, if the system's temporary folder is elsewhere.
+        writer = getattr(self.checkpoint_io, "checkpoint_io", self.checkpoint_io)
+        is_stock = type(writer) is TorchCheckpointIO
+        draft = path.absolute().with_name(f"{DRAFT}-{path.name}.part") if is_stock else path
+
+        def commit() -> None:
+            if is_stock:
+                flush(draft)
+                os.replace(draft, path)
+                flush(path.parent)
+            for folder in earlier:
+                shutil.rmtree(folder, ignore_errors=True)
+
+        super().save_checkpoint(checkpoint, str(draft), options)
+        after_writes(self.checkpoint_io, commit)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        super().remove_checkpoint(filepath)
+        """The checkpoint that takes its place may still be on its way to the disk."""
+        remove_file, states = super().remove_checkpoint, list(_states_of(filepath).glob("*"))
+
+        def remove() -> None:
+            remove_file(filepath)
+            for folder in states:
+                shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                _states_of(filepath).rmdir()
+
         if self.is_global_zero:
-            shutil.rmtree(_states_of(filepath), ignore_errors=True)
+            after_writes(self.checkpoint_io, remove)
+
+    def _layout(self) -> Layout:
+        return ParallelModel.of(self.lightning_module).layout
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         self._loaded_from = Path(os.path.realpath(checkpoint_path)).parent
