@@ -73,18 +73,18 @@ def _round_trip(folder, kind, when, ep_size=None, **shape):
         model = _adapted(model, kind)
     epweave.save_pretrained(model, folder / "start")
     reference = _reloaded(folder / "start", _base(kind, **shape))
-    held, whole = (
-        sum(p.numel() for p in m.parameters() if p.requires_grad) for m in (model, reference)
-    )
-    assert held < whole
+    factors = [p for name, p in model.named_parameters() if "experts" in name and "lora" in name]
+    assert sum(p.to_local().numel() for p in factors) < sum(p.numel() for p in factors)
 
     _train(model, [rank])
     _train(reference, range(world))
     assert_same_gradients(model, reference, 1e-4)
     epweave.save_pretrained(model, folder / "end")
     _assert_same_weights(_reloaded(folder / "end", _base(kind, **shape)), reference)
-    with pytest.raises(epweave.ExpertParallelError, match=r"adapters on experts.*save_pretrained"):
+    if rank == 0:
         model.save_pretrained(folder / "stock")
+    dist.barrier()
+    _assert_same_weights(_reloaded(folder / "stock", _base(kind, **shape)), reference)
 
     with model.disable_adapter():
         _assert_same_output(model, _base(kind, **shape))

@@ -113,6 +113,7 @@ def _script_of_trl(folder, method, settings):
     ("method", "settings"),
     [
         pytest.param("sft", {}, id="sft"),
+        pytest.param("sft", LORA, id="sft-lora"),
         pytest.param("sft", {"fsdp": "full_shard", "fsdp_config": {"version": 2}}, id="sft-fsdp"),
         pytest.param("grpo", GRPO | {"reward_funcs": ["test_run.reward"]}, id="grpo"),
     ],

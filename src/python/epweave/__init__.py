@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ._balancing.rebalance import rebalance as rebalance
     from ._boundary.boundary import local_experts as local_experts
     from ._checkpoints.loading import from_pretrained as from_pretrained
+    from ._checkpoints.merged import full_tensors as full_tensors
     from ._checkpoints.saving import save_pretrained as save_pretrained
     from ._checkpoints.state import full_state_dict as full_state_dict
     from ._checkpoints.training_state import TrainingState as TrainingState
@@ -45,6 +46,7 @@ _EXPORTS = {
     "expert_parameters": "_parallel_model",
     "from_pretrained": "_checkpoints.loading",
     "full_state_dict": "_checkpoints.state",
+    "full_tensors": "_checkpoints.merged",
     "fully_shard": "_training.fully_shard",
     "initialize": "_training.initialization",
     "join": "_training.joining",

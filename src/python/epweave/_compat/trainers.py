@@ -107,3 +107,9 @@ def after_writes(checkpoint_io: Any, work: Callable[[], None]) -> None:
         work()
     else:
         executor.submit(unless_failed)
+
+
+@defined_in("trl.generation.vllm_generation")
+def filter_weights_for_vllm(generation: Any, change: Callable[[Any], Any]) -> None:
+    """`change` gets an iterator of names and weights, and gives another."""
+    generation._iter_named_params = lambda: change(type(generation)._iter_named_params(generation))

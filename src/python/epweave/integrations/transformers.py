@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
 from transformers.trainer import (
@@ -19,6 +20,7 @@ from transformers.trainer import (
 )
 
 from .._checkpoints.adapters import has_adapters, load_adapters
+from .._checkpoints.by_name import loading_sharded
 from .._checkpoints.loading import load_into
 from .._checkpoints.replacement import drafting, finish_replacing, ready_to_load, replacing
 from .._checkpoints.saving import save_pretrained
@@ -27,8 +29,10 @@ from .._compat import trainers as private
 from .._errors import refusal
 from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.layout import Layout
+from .._ranks.start import ensure_ranks
 from .._setup.plan import PlanSource
 from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, numbered, save_optimizers
+from ._trl import send_whole_weights
 from .accelerate import Accelerator, needs_a_shared_folder, plain_optimizer
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -63,7 +67,8 @@ class TrainerMixin:
         **kwargs: Any,
     ) -> None:
         self._settings = Settings(type(self).__name__, ep_size, plan, rebalance_every)
-        super().__init__(*args, **kwargs)
+        with loading_sharded(self._arrange_loading):  # TRL takes models by name.
+            super().__init__(*args, **kwargs)
         callbacks = self.callback_handler.callbacks
         callbacks[:] = [
             _AgreeOnPreemption(each) if getattr(each, "jit_manager", None) else each
@@ -81,6 +86,18 @@ class TrainerMixin:
 
     def _stock(self) -> Any:
         return super()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "vllm_generation" and value is not None:
+            send_whole_weights(value)
+
+    def _arrange_loading(self, _name: str) -> dict[str, Any] | None:
+        settings = getattr(getattr(self, "accelerator", self), "_settings", self._settings)
+        is_started = (
+            dist.is_initialized() or os.getenv("WORLD_SIZE", "1") == "1"
+        ) and ensure_ranks()
+        return {"ep_size": settings.ep_size, "plan": settings.plan} if is_started else None
 
     def create_accelerator_and_postprocess(self) -> None:
         label = self._settings.label
