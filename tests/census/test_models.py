@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from catalogue import MODELS
-from parity import assert_matches_one_process, assert_same_state, floats, loss_of
+from parity import assert_matches_one_process, assert_same_state, floats, held, loss_of
 from routing import assert_replays
 
 from epweave import ExpertParallelWarning
@@ -65,13 +65,9 @@ def _check(package, folder):
         rewritten -= {type(block) for block in model.modules() if vars(block).get("ep_enable")}
         for expert_set in ParallelModel.of(model).sets:
             whole = reference.get_submodule(expert_set.name)
-            assert _size(expert_set.weights.module) < 0.6 * _size(whole)
+            assert held(expert_set.weights.module) < 0.6 * held(whole)
             assert any(p.grad is not None and p.grad.any() for p in whole.parameters())
     assert not rewritten, "these classes never ran in parallel"
-
-
-def _size(module):
-    return sum(parameter.numel() for parameter in module.parameters())
 
 
 @pytest.mark.parametrize(("number", "folder"), MODELS)

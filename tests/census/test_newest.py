@@ -5,7 +5,7 @@ import os
 import pytest
 from catalogue import FOLDERS, NEWEST
 from copies import explained
-from parity import assert_matches_one_process, assert_same_state
+from parity import assert_matches_one_process, assert_same_state, held
 from routing import assert_replays
 from test_checkpoints_of_models import _quiet, _round_trip
 from test_features import _run
@@ -33,8 +33,7 @@ def _check(folder):
         )
         assert_same_state(model, reference)
         assert_replays(model, _run)
-        sizes = [sum(p.numel() for p in each.parameters()) for each in (model, reference)]
-        assert sizes[0] < sizes[1]
+        assert held(model) < held(reference)
         ran |= {type(block).__name__ for block in model.modules() if vars(block).get("ep_enable")}
     return ran
 

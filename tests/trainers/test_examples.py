@@ -17,6 +17,7 @@ import epweave
 PARALLEL = "model = epweave.parallelize(model)"
 TRAINED = "not torch.equal(model.lm_head.weight, build_model().lm_head.weight)"
 SHARDED = "len(epweave.local_experts(model.model.layers[0].mlp)) == 3"
+SERVED = "epweave.expert_loads(model, all_rows=True).popitem()[1].sum() > 0"
 EXAMPLES = [
     ("README.md", "parallelize", "", SHARDED),
     ("README.md", "Trainer", "", f"{TRAINED} and load('out')"),
@@ -25,7 +26,13 @@ EXAMPLES = [
     ("docs/training.md", "this_ranks_batches", "", TRAINED),
     ("docs/training.md", "no_sync", PARALLEL, "model.lm_head.weight.grad is not None"),
     ("docs/training.md", "initialize", "", f"{SHARDED} and model.lm_head.weight.std() > 0.5"),
-    ("docs/training.md", "join", PARALLEL, "epweave.expert_loads(model).popitem()[1].sum() > 0"),
+    ("docs/training.md", "join", PARALLEL, SERVED),
+    (
+        "docs/routing.md",
+        "replay",
+        f"{PARALLEL}; prompts = batches[0]['labels']",
+        "len(routes) == 2",
+    ),
     ("docs/training.md", "fully_shard", "", "model.lm_head.weight.to_local().shape[0] == 16"),
     ("docs/checkpoints.md", "max_shard_bytes", PARALLEL, "load('out')"),
     (

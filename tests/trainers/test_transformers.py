@@ -200,6 +200,10 @@ def _refusals(folder):
         type("Late", (transformers.Trainer, TrainerMixin), {})
     with refused("rebalance_every is 0"):
         _trainer(load(start), folder, options={"rebalance_every": 0})
+    with refused("bias_update_rate is -1"):
+        _trainer(load(start), folder, options={"bias_update_rate": -1})
+    with refused("no router has a bias"):
+        _trainer(load(start), folder, options={"bias_update_rate": 1e-3}).train()
     with refused("folder that all ranks share"):
         _trainer(load(start), folder, save_on_each_node=True)
     _trainer(load(start), folder, ours=False, max_steps=2).train()

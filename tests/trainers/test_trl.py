@@ -112,3 +112,34 @@ def _from_an_adapter(folder):
 
 def test_dpo_from_an_adapter_that_is_loaded_after_sharding(two, tmp_path):
     two.run(_from_an_adapter, tmp_path)
+
+
+@launched()
+def _continuous_batching(folder):
+    import datasets
+    import trl
+
+    from epweave.integrations.transformers import TrainerMixin
+
+    start, answers = write_model(folder / "start"), {}
+    room = {"num_blocks": 16, "block_size": 16, "max_batch_tokens": 64}
+    args = {"use_transformers_continuous_batching": True, "num_generations": 2, "max_steps": 1}
+    args |= {"transformers_continuous_batching_config": room, "save_strategy": "no"}
+    for cls in (trl.GRPOTrainer, type("Parallel", (TrainerMixin, trl.GRPOTrainer), {})):
+
+        def reward(completion_ids, seen=answers.setdefault(cls, []), **_):  # noqa: B008
+            seen += completion_ids
+            return [float(sum(ids)) for ids in completion_ids]
+
+        config = arguments(folder, trl.GRPOConfig, **args)
+        data = datasets.Dataset.from_dict({"prompt": _texts(8)})
+        trainer = with_sgd(cls(start, reward, config, data))
+        trainer.generation_config.max_new_tokens = 2 + 4 * torch.distributed.get_rank()
+        trainer.train()
+    stock, ours = answers.values()
+    assert ours == stock
+    return max(map(len, ours))
+
+
+def test_grpo_with_continuous_batching_and_answers_of_different_lengths(two, tmp_path):
+    assert two.run(_continuous_batching, tmp_path) == [2, 6]

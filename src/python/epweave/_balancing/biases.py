@@ -38,7 +38,7 @@ def routing_biases(model: nn.Module) -> dict[ExpertSet, Tensor]:
         raise refusal(
             type(model).__name__,
             "bias_update_rate is given, and no router has a bias for choosing experts",
-            "Leave it out, and balance this model by its auxiliary loss",
+            "Leave it out. Use the auxiliary loss, or steer the router by epweave.expert_loads",
         )
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,13 +45,18 @@ def join(model: nn.Module) -> Iterator[None]:
 
 
 def serve_until_all_finish(model: nn.Module, channel: Channel) -> None:
-    """Applies to `generate`, and to a forward pass of the whole model without gradients."""
+    """Applies to generation, and to a forward pass of the whole model without gradients."""
     model.register_forward_hook(functools.partial(_after_forward, channel))
-    for module in model.modules():
-        if callable(getattr(type(module), "generate", None)):
-            generate: Any = module.generate
-            together = functools.partial(_generate, channel, generate)
-            vars(module)["generate"] = functools.update_wrapper(together, generate)
+    wrappers: dict[str, Callable[..., Any]] = {
+        "generate": functools.partial(_generate, channel),
+        "generate_batch": functools.partial(_generate, channel),
+        "init_continuous_batching": _without_cuda_graphs,
+    }
+    for module, name in itertools.product(model.modules(), wrappers):
+        if callable(getattr(type(module), name, None)):
+            method = getattr(module, name)
+            wrapper = functools.partial(wrappers[name], method)
+            vars(module)[name] = functools.update_wrapper(wrapper, method)
 
 
 @torch.compiler.disable
@@ -63,6 +69,14 @@ def _after_forward(channel: Channel, *_: Any) -> None:
 def _generate(channel: Channel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _together(channel, DONE):
         return generate(*args, **kwargs)
+
+
+def _without_cuda_graphs(make_manager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """transformers would capture the whole pass, in which an exchange waits for the hosts."""
+    manager = make_manager(*args, **kwargs)
+    if hasattr(manager, "continuous_batching_config"):
+        manager.continuous_batching_config.use_cuda_graph = (False, False)
+    return manager
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._balancing.biases import update_biases
 from .._balancing.rebalance import rebalance
 from .._checkpoints.training_state import TrainingState
 from .._errors import refusal
@@ -32,12 +34,18 @@ class Settings:
     ep_size: int | None
     plan: PlanSource | None
     rebalance_every: int | None
+    bias_update_rate: float | None = None
 
     def __post_init__(self) -> None:
         every = self.rebalance_every
         if every is not None and (type(every) is not int or every < 1):
             raise refusal(
                 self.label, f"rebalance_every is {every!r}", "Give a number of steps, or None"
+            )
+        rate = self.bias_update_rate
+        if rate is not None and (type(rate) not in (int, float) or not 0 <= rate < math.inf):
+            raise refusal(
+                self.label, f"bias_update_rate is {rate!r}", "Give a step such as 1e-3, or None"
             )
 
     def apply(self, model: nn.Module) -> None:
@@ -79,24 +87,28 @@ class Rebalancer:
 
     def __init__(
         self,
-        every: int | None,
+        settings: Settings,
         current: Callable[[], tuple[Sequence[nn.Module], Sequence[Optimizer]]],
     ) -> None:
-        self._every, self._current = every, current
+        self._every, self._rate = settings.rebalance_every, settings.bias_update_rate
+        self._current = current
         self._steps = 0
         self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def watch(self, optimizer: Optimizer) -> None:
-        if self._every is not None and optimizer not in self._watched:
+        if (self._every or self._rate) and optimizer not in self._watched:
             self._watched.add(optimizer)
             optimizer.register_step_post_hook(self._after_step)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         models, optimizers = self._current()
-        if self._every is not None and optimizers and optimizer is optimizers[0]:
+        if optimizers and optimizer is optimizers[0]:
             self._steps += 1
-            for model in models if self._steps % self._every == 0 else ():
-                rebalance(model, *optimizers)
+            for model in models:
+                if self._rate:
+                    update_biases(model, self._rate)
+                if self._every and self._steps % self._every == 0:
+                    rebalance(model, *optimizers)
 
 
 def numbered(folder: Path, prefix: str) -> list[Path]:

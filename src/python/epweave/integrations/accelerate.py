@@ -59,10 +59,11 @@ class Accelerator(accelerate.Accelerator):
         ep_size: int | None = None,
         plan: PlanSource | None = None,
         rebalance_every: int | None = None,
+        bias_update_rate: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._start(Settings("Accelerator", ep_size, plan, rebalance_every))
+        self._start(Settings("Accelerator", ep_size, plan, rebalance_every, bias_update_rate))
 
     @classmethod
     def _take_over(cls, stock: Any, settings: Settings, fsdp: Any = None) -> Accelerator:
@@ -78,7 +79,7 @@ class Accelerator(accelerate.Accelerator):
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._deferred: list[nn.Module] = []
         self._no_experts: ExpertParallelError | None = None
-        self._rebalancer = Rebalancer(settings.rebalance_every, self._in_training)
+        self._rebalancer = Rebalancer(settings, self._in_training)
         kind = self.distributed_type.value
         if not kind.startswith(("NO", "MULTI_")) or self.parallelism_config is not None:
             raise refusal(

@@ -49,6 +49,7 @@ class ExpertParallelStrategy(DDPStrategy):
         plan: PlanSource | None = None,
         *,
         rebalance_every: int | None = None,
+        bias_update_rate: float | None = None,
         accelerator: Any = None,
         parallel_devices: Any = None,
         cluster_environment: Any = None,
@@ -66,8 +67,8 @@ class ExpertParallelStrategy(DDPStrategy):
             process_group_backend=process_group_backend,
             timeout=timeout,
         )
-        self._settings = Settings(_LABEL, ep_size, plan, rebalance_every)
-        self._rebalancer = Rebalancer(rebalance_every, self._in_training)
+        self._settings = Settings(_LABEL, ep_size, plan, rebalance_every, bias_update_rate)
+        self._rebalancer = Rebalancer(self._settings, self._in_training)
         self._is_deferred = False
         self._joining = _Joining()
         self._loaded_from = Path()

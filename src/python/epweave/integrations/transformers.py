@@ -64,9 +64,12 @@ class TrainerMixin:
         ep_size: int | None = None,
         plan: PlanSource | None = None,
         rebalance_every: int | None = None,
+        bias_update_rate: float | None = None,
         **kwargs: Any,
     ) -> None:
-        self._settings = Settings(type(self).__name__, ep_size, plan, rebalance_every)
+        self._settings = Settings(
+            type(self).__name__, ep_size, plan, rebalance_every, bias_update_rate
+        )
         with loading_sharded(self._arrange_loading):  # TRL takes models by name.
             super().__init__(*args, **kwargs)
         callbacks = self.callback_handler.callbacks
@@ -276,4 +279,4 @@ class _AgreeOnPreemption(transformers.TrainerCallback):
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """transformers' Trainer, with the optional keywords `ep_size`, `plan` and `rebalance_every`."""
+    """transformers' Trainer, with the optional keywords of `TrainerMixin`."""
