@@ -25,7 +25,6 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
 GROUP_TIMEOUT = timedelta(seconds=int(os.environ.get("EPWEAVE_TEST_TIMEOUT", "60")))
-_GRACE_SECONDS = 3  # How long the other ranks get to report, once one has failed.
 _running = set()
 
 
@@ -47,8 +46,11 @@ class Ranks:
     def __exit__(self, *_):
         self.restart()
 
-    def run(self, function, *args, seconds=180, **kwargs):
-        """Calls `function` on every rank and returns the results by rank."""
+    def run(self, function, *args, seconds=180, grace=3, **kwargs):
+        """Calls `function` on every rank and returns the results by rank.
+
+        Once one has failed, the others get `grace` seconds to report.
+        """
         self.start()
         home = str(Path(sys.modules[function.__module__].__file__).parent)
         for pipe in self._pipes:
@@ -65,7 +67,7 @@ class Ranks:
                     succeeded, value = False, "the process died"
                 (results if succeeded else failures)[rank] = value
                 if not succeeded:
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                    deadline = min(deadline, time.monotonic() + grace)
         failures |= dict.fromkeys(waiting.values(), "did not finish")
         if failures:
             self.restart()

@@ -13,7 +13,7 @@ from test_training import each_kind, starve_the_last_rank
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from training_loops import all_reduced, everyones, mean_loss, own_loss, pair, quiet, sgd, train
+from training_loops import all_reduced, everyones, mean_loss, own_loss, pair, quiet, sgd
 
 import epweave
 from epweave._parallel_model import ParallelModel
@@ -278,25 +278,27 @@ def test_expert_groups_may_accumulate_unequally(four_ranks, rewritten_fixtures, 
 @quiet()
 def _overflow(folder, kind):
     model, reference = pair(folder, kind)
-    experts = epweave.expert_parameters(model)
-    optimizers = [
-        torch.optim.SGD([p for p in model.parameters() if (p in experts) == is_expert], 0.1)
-        for is_expert in (False, True)
-    ]
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    for step in range(3):
-        spoilt = experts if step == 1 and dist.get_rank() == 1 else ()
-        hooks = [parameter.register_hook(lambda g: g * torch.inf) for parameter in spoilt]
-        scaler.scale(own_loss(model, step)).backward()
-        for hook in hooks:
-            hook.remove()
-        for optimizer in optimizers:
-            scaler.step(optimizer)
-            optimizer.zero_grad()
-        scaler.update()
-    assert set(everyones(scaler.get_scale())) == {512}
-    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
-    train(reference, optimizer, 2, lambda model, step: mean_loss(model, 2 * step))
+    for each, loss, spoils in (
+        (model, own_loss, dist.get_rank() == 1),
+        (reference, mean_loss, True),
+    ):
+        experts = {p for name, p in each.named_parameters() if ".experts." in name}
+        optimizers = [
+            torch.optim.SGD([p for p in each.parameters() if (p in experts) == is_expert], 0.1)
+            for is_expert in (False, True)
+        ]
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        for step in range(3):
+            spoilt = experts if step == 1 and spoils else ()
+            hooks = [parameter.register_hook(lambda g: g * torch.inf) for parameter in spoilt]
+            scaler.scale(loss(each, step)).backward()
+            for hook in hooks:
+                hook.remove()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+                optimizer.zero_grad()
+            scaler.update()
+        assert set(everyones(scaler.get_scale())) == {512}
     assert_state(model, reference, 1e-5)
 
 

@@ -8,7 +8,7 @@ import sys
 SCRIPT = """
 import atexit, os, sys, time
 import torch, torch.distributed as dist
-from epweave._ranks.layout import own_group
+from epweave._ranks.groups import own_group
 
 def keep_the_gil():
     end = time.monotonic() + 0.5

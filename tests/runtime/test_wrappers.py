@@ -18,8 +18,7 @@ from meshes import (
 from parity import loss_of
 from test_training import each_kind, starve_the_last_rank
 from torch import nn
-from torch.distributed._composable.contract import REGISTRY_KEY
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -97,17 +96,19 @@ def _wrong_order(folder, kind):
     with refused(match="DTensor.*Call parallelize before"):
         epweave.parallelize(fully_shard(simple(folder, kind), mesh=mesh_of(dp=2)))
 
-    model = epweave.parallelize(simple(folder, kind))
-    for module in model.modules():  # As if FSDP had not respected the mark.
-        vars(module).pop(REGISTRY_KEY, None)
-    with refused(match="FSDP manages its experts"):
-        fully_shard(model, mesh=mesh_of(dp=2))(batch(0))
+    on_cpu = functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    with refused(match="FSDP1 and epweave .* epweave.fully_shard"):
+        epweave.parallelize(on_cpu(simple(folder, kind)))
+    with refused(match="FSDP1 and epweave .* epweave.fully_shard"):
+        on_cpu(epweave.parallelize(simple(folder, kind)))
+    dist.barrier()
 
     model = epweave.parallelize(simple(folder, kind))
     model.head = nn.Linear(16, 32)
     model.head.bias.data += dist.get_rank()
-    with refused(match=r"`head\.bias`: it has different values on different ranks"):
-        epweave.reduce_gradients(model)
+    nn.init.zeros_(model.head.weight)
+    with refused(match=r"`head\.bias`: its weight differs between the ranks"):
+        torch.optim.SGD(model.parameters()).step()
 
 
 @each_kind
@@ -158,7 +159,7 @@ def _norms(folder):
     torch.testing.assert_close(norms, expected)
     assert_gradients(model, reference)
     if dist.get_rank() == 1:
-        next(model.layers[0].moe.experts.parameters()).grad.fill_(torch.nan)
+        next(model.layers[0].moe.experts[1].parameters()).grad.to_local().fill_(torch.nan)
     assert epweave.clip_grad_norm_(model, 1, torch.inf).isnan()
     return [norm.item() for norm in norms]
 

@@ -22,6 +22,7 @@ TO_COPY = "_to_copy"
 
 _frame = sys._getframe
 thread_frames = sys._current_frames
+thread_exceptions = sys._current_exceptions
 
 
 class Argument(NamedTuple):
@@ -74,7 +75,7 @@ def without_dispatch() -> contextlib.AbstractContextManager[Any]:
 
 
 @defined_in("torch.optim.optimizer", "torch.utils._foreach_utils")
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: Any) -> None:
     from torch.optim.optimizer import _foreach_supported_types as in_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as in_clipping
 
@@ -83,7 +84,7 @@ def allow_foreach(cls: type) -> None:
 
 
 @defined_in("torch._C", "torch.utils")
-def users_of(tensor: Tensor) -> tuple[int, int]:
+def users_of(tensor: Any) -> tuple[int, int]:
     """How many references there are to it, and to its memory."""
     return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 

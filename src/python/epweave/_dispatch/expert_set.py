@@ -113,11 +113,12 @@ class ExpertSet(abc.ABC):
                 return permuted.unpermute(Combined([], exchange.idle_anchor(permuted.after), False))
 
             dispatcher = self.dispatchers[exchange.calls[0].way]
-            batches, metadata = dispatcher.dispatch(exchange, permuted.tokens, permuted.after)
-            for batch in batches:
-                with exchange.settings.applied(), batch.keeping_errors(exchange):
-                    batch.results = self.run_experts(exchange, batch.tokens)
-            return permuted.unpermute(dispatcher.combine(metadata))
+            with self.channel.abandoning(self.label):
+                batches, metadata = dispatcher.dispatch(exchange, permuted.tokens, permuted.after)
+                for batch in batches:
+                    with exchange.settings.applied(), batch.keeping_errors(exchange):
+                        batch.results = self.run_experts(exchange, batch.tokens)
+                return permuted.unpermute(dispatcher.combine(metadata))
 
     @abc.abstractmethod
     def run_experts(self, exchange: Exchange, tokens: Any) -> Any:

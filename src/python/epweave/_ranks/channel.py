@@ -21,13 +21,13 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 
-from .._compat.torch import devices_of
+from .._compat.torch import devices_of, timeout_of
 from .._errors import ExpertParallelError, refusal
-from . import sockets
+from . import groups, sockets
 from .frames import FrameLink, Frames
 from .frames import Header as Header
 from .server import Request, Server, in_background
-from .waiting import LOG_AFTER, SAME_WORK, Wait
+from .waiting import LOG_AFTER, WORLD, Wait, why_not_coming
 
 # The stages that `sync_header` itself acts on. Any other text is a stage that all ranks must share.
 FORWARD = "forward"
@@ -100,11 +100,14 @@ class Channel:
         self._lock = threading.Lock()  # Held during a swap, which the serving thread may make too.
         self._swaps = 0
         self._swapped_at = 0.0
-        self._wait: Wait | None = None
+        self._waits: list[Wait] = []
         self._is_alone = self._has_said_alone = False
         self._heard: str | None = None  # A failure that was told while this rank was away.
+        self._has_raised = False  # Since the last swap, and every rank has done so.
+        self._is_aborted = False
         self._server = server
         self._number = server.register(self._stand_in, self._check_wait)
+        self._abort_number = server.register(self._hear_abort)
 
     def __deepcopy__(self, _: Any) -> Channel:
         return self  # A copy of a model runs on the same ranks.
@@ -133,8 +136,16 @@ class Channel:
         this raises `PeersAway`.
         """
         self._finish_telling()
+        self._has_raised = False
         if header.stage == FORWARD:
             header = self._for_a_block(header)
+        try:
+            return self._meet(header, private, counts)
+        except ExpertParallelError:
+            self._has_raised = True
+            raise
+
+    def _meet(self, header: Header, private: Any, counts: Any) -> GroupHeaders:
         while True:
             headers, told, notes, _ = self._checked(header, counts, private)
             is_away = any(other.stage == AWAY for other in headers)
@@ -145,6 +156,9 @@ class Channel:
                 if header.stage == DONE:
                     return GroupHeaders(headers, told, notes)
                 continue
+            if self._is_aborted:
+                self.group = groups.reopened(self.group, timeout_of(self.control))
+                self.sockets, self._is_aborted = sockets.connect(self.control), False
             there = [other.place == turn.place for other in headers]
             if turn.stage in (FORWARD, NO_GRAD) and not self._have_same_weights(turn, headers):
                 if header.place == turn.place:
@@ -248,19 +262,51 @@ class Channel:
 
         Without `wait` it raises at once, for where the others may be in some other collective.
         """
-        if isinstance(error, PeersAway) or vars(error).get("_ep_shared") == id(self):
-            raise error
-        text = str(error)
-        if not isinstance(error, ExpertParallelError):
-            text = f"{where}: {type(error).__name__}: {text}"
-        vars(error)["_ep_shared"] = id(self)
-        self._finish_telling()
-        if wait:
-            self._tell(text)
-        else:
-            self._telling = threading.Thread(target=self._tell, args=[text], daemon=True)
-            self._telling.start()
+        if not isinstance(error, PeersAway) and vars(error).get("_ep_shared") != id(self):
+            vars(error)["_ep_shared"] = id(self)
+            self._finish_telling()
+            self._has_raised = True
+            self._telling = in_background(self._tell, _text_of(where, error))
+            if wait:
+                self._finish_telling()
         raise error
+
+    def abandon(self, where: str, error: Exception) -> None:
+        """This rank will not finish a pass, and the others may be waiting for its rows.
+
+        They raise the error's text at once, and the group is opened anew for the next pass.
+        """
+        if self.size > 1 and not self._has_raised:
+            self._has_raised = True
+            self._telling = in_background(self._abort_all, _text_of(where, error))
+
+    @contextlib.contextmanager
+    def abandoning(self, where: str) -> Iterator[None]:
+        """For work between a `sync_header` and a transfer."""
+        try:
+            yield
+        except Exception as error:
+            self.abandon(where, error)
+            raise
+
+    def _abort_all(self, text: str) -> None:
+        # First all are told, or one could take a closed connection for a dead peer.
+        self._is_aborted = True
+        for are_told in (False, True):
+            self._ask_peers(self._abort_number, [are_told])
+        self._abort()
+        self._tell(text)
+
+    def _hear_abort(self, request: Request) -> None:
+        self._is_aborted = True
+        if request.numbers[0]:
+            self._abort()
+        self._server.answer(request, 0)
+
+    def _abort(self) -> None:
+        if self.sockets is not None:
+            self.sockets.abort()
+        groups.abort(self.group)
 
     def _tell(self, text: str) -> None:
         with contextlib.suppress(ExpertParallelError):
@@ -281,24 +327,28 @@ class Channel:
 
     @property
     def is_waiting_for_all(self) -> bool:
-        wait = self._wait
-        return wait is not None and wait.swap > 0 and wait.header.stage not in (NO_GRAD, DONE)
+        return any(w.swap and w.header.stage not in (NO_GRAD, DONE) for w in list(self._waits))
 
     @contextlib.contextmanager
     def waiting(
         self, header: Header, ranks: Sequence[int] | None = None, swap: int = 0
     ) -> Iterator[None]:
         """Around a collective of the group, or of `ranks`: says who is missing if it takes long."""
-        outer, wait = self._wait, Wait(self._server, header, ranks or self.ranks, swap)
-        self._wait = wait
+        wait = Wait(self._server, header, ranks or self.ranks, swap)
+        self._waits.append(wait)
+        self._server.waits.append(wait)
         try:
             yield
         except (torch.OutOfMemoryError, ExpertParallelError):
             raise
         except (RuntimeError, OSError) as error:
+            if self._is_aborted and not swap and ranks is None:
+                self.sync_header(header)  # Which raises what the rank that gave up has to say.
+            self._has_raised = True
             raise wait.explained(error, self._describe(header)) from error
         finally:
-            self._wait = outer
+            self._waits.remove(wait)
+            self._server.waits.remove(wait)
 
     def _swap(
         self, header: Header, counts: Sequence[Sequence[int]] | None, private: Sequence[Any] | None
@@ -312,7 +362,7 @@ class Channel:
                 raise ExpertParallelError(heard)
             self._swaps += 1
             if self._is_alone and header.stage in (NO_GRAD, DONE):
-                self._ask_to_stand_in(self._swaps, True, _LONG_WAIT)
+                self._ask_peers(self._number, [self._swaps, True, True])
             try:
                 with self.waiting(header, swap=self._swaps):
                     return self.link.swap(header, trail, counts, private)
@@ -322,22 +372,22 @@ class Channel:
     # On other threads than the script's.
 
     def _check_wait(self) -> None:
-        wait = self._wait
-        if wait is None or (waited := time.monotonic() - wait.start) < wait.checked + _SHORT_WAIT:
-            return
-        may_go_alone = wait.header.stage in (NO_GRAD, DONE, FAILED)
-        wait.checked = waited if may_go_alone else waited + min(waited, _LONG_WAIT)
-        if wait.swap:
-            in_background(self._ask_to_stand_in, wait.swap, may_go_alone, waited)
-        if waited > LOG_AFTER and not wait.is_logged:
-            wait.is_logged = True
-            in_background(wait.log, self._describe(wait.header))
+        for wait in list(self._waits):
+            if (waited := time.monotonic() - wait.start) < wait.checked + _SHORT_WAIT:
+                continue
+            may_go_alone = wait.header.stage in (NO_GRAD, DONE, FAILED)
+            wait.checked = waited if may_go_alone else waited + min(waited, _LONG_WAIT) / 2
+            if wait.header.stage != WORLD:
+                numbers = [wait.swap, may_go_alone, waited >= _LONG_WAIT]
+                in_background(self._ask_peers, self._number, numbers)
+            if waited > LOG_AFTER and not wait.is_logged:
+                wait.is_logged = True
+                in_background(wait.log, self._describe(wait.header))
 
-    def _ask_to_stand_in(self, swap: int, may_go_alone: bool, waited: float) -> None:
-        numbers = [swap, may_go_alone, waited >= _LONG_WAIT]
-        with contextlib.suppress(RuntimeError):  # The swap itself finds a dead peer.
+    def _ask_peers(self, handler: int, numbers: Sequence[int]) -> None:
+        with contextlib.suppress(RuntimeError):  # The collective itself finds a dead peer.
             peers = (rank for rank in self.ranks if rank != self._server.rank)
-            for wait in [self._server.ask(rank, self._number, numbers) for rank in peers]:
+            for wait in [self._server.ask(rank, handler, numbers) for rank in peers]:
                 wait()
 
     def _stand_in(self, request: Request) -> None:
@@ -345,12 +395,17 @@ class Channel:
         server = self._server
         server.answer(request, 0)
         swap, may_go_alone, has_waited = request.numbers
+        error = why_not_coming(server)
+        if not swap:  # It waits for rows, which may be only slow to come.
+            if error is not None and has_waited:
+                self.abandon("", error)
+            return
         is_idle = has_waited and time.monotonic() - self._swapped_at > _LONG_WAIT
-        if server.is_leaving and not may_go_alone:
-            cause = "it has reached the end of its script, and the others are still in the model"
-            header = Header(FAILED, body=str(refusal(f"rank {server.rank}", cause, SAME_WORK)))
-        elif may_go_alone and (server.is_leaving or is_idle or self._is_in_collective()):
+        in_collective = not server.waits and server.own_whereabouts().in_collective
+        if may_go_alone and (error or is_idle or in_collective):
             header = Header(AWAY)
+        elif error is not None:
+            header = Header(FAILED, body=str(error))
         else:
             return
 
@@ -360,14 +415,13 @@ class Channel:
                     if self._swaps < swap:
                         self._swaps += 1
                         headers = self.link.swap(header, 0, None, None).headers
-                        self._heard = self._heard or self._failure_in(headers)
+                        if header.stage == FAILED:
+                            self._trail = 0
+                        elif error is None:
+                            self._heard = self._heard or self._failure_in(headers)
                 self._lock.release()
 
         in_background(send)
-
-    def _is_in_collective(self) -> bool:
-        """One of the script's own."""
-        return self._wait is None and self._server.own_whereabouts().in_collective
 
     def _describe(self, header: Header) -> str:
         block = self.sets.get(header.block)
@@ -382,3 +436,8 @@ class Channel:
             "; ".join(f"ranks {ranks} are at {place}" for (place, _), ranks in places.items()),
             _SAME_ORDER,
         )
+
+
+def _text_of(where: str, error: Exception) -> str:
+    is_ours = isinstance(error, ExpertParallelError)
+    return str(error) if is_ours else f"{where}: {type(error).__name__}: {error}"

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -15,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from .._compat.torch import timeout_of
 from .._errors import ExpertParallelError, refusal
 from .channel import Channel, Header
+from .groups import own_group
 from .mesh import Grid, axis_sizes, grid_of, neighbours
 from .server import Server
+from .waiting import WORLD
 
 _NEVER = timedelta(days=3650)
 
@@ -28,6 +27,7 @@ _NEVER = timedelta(days=3650)
 class Layout:
     channel: Channel  # The ranks that together hold one copy of every expert.
     replicas: dist.ProcessGroup | None  # The ranks that hold the same experts as this one.
+    across: Channel | None  # The same ranks, for headers.
     data: dist.ProcessGroup  # This pipeline stage: the ranks that have the same dense layers.
     tensor: Channel | None  # The tensor-parallel ranks, which share one batch.
     batch: dist.ProcessGroup  # One rank of the stage for each batch. Their losses are averaged.
@@ -55,7 +55,7 @@ class Layout:
     def from_everyone(self, value: Any) -> list[Any]:
         """Each rank's value. Collective over the world."""
         values = [None] * self.world.size()
-        with self.channel.waiting(Header("a call that every rank makes"), range(len(values))):
+        with self.channel.waiting(Header(WORLD), range(len(values))):
             dist.all_gather_object(values, value, group=self.world)
         return values
 
@@ -138,9 +138,11 @@ def _open(grid: Grid, timeout: timedelta | None) -> Layout:
     if Server not in known:
         known[Server] = Server(own_group(everyone, _NEVER, "gloo"))
     server = known[Server]
+    replicas = for_gradients(grid.replicas) if len(grid.replicas[0]) > 1 else None
     return Layout(
         channel=open_channel(grid.experts, timeout, server),
-        replicas=for_gradients(grid.replicas) if len(grid.replicas[0]) > 1 else None,
+        replicas=replicas,
+        across=replicas and Channel(replicas, own_group(grid.replicas, timeout, "gloo"), server),
         data=for_gradients(grid.stages),
         tensor=open_channel(grid.tensor, timeout, server) if len(grid.tensor[0]) > 1 else None,
         batch=for_gradients(grid.batch),
@@ -165,33 +167,3 @@ def open_channel(
     and a rank that is out of step cannot take one kind of message for another.
     """
     return Channel(own_group(groups, timeout), own_group(groups, timeout, "gloo"), server)
-
-
-def own_group(
-    groups: Sequence[Sequence[int]], timeout: timedelta | None, backend: str | None = None
-) -> dist.ProcessGroup:
-    _pause_at_exit()
-    timeout = timeout or timeout_of(dist.group.WORLD)  # New groups do not inherit it.
-    partition = [list(ranks) for ranks in groups]
-    make: Any = dist.new_subgroups_by_enumeration
-    try:
-        group: dist.ProcessGroup = make(partition, timeout=timeout, backend=backend)[0]
-    except RuntimeError as error:
-        if backend != "gloo":
-            raise
-        raise refusal(
-            "parallelize",
-            f"the ranks could not connect over gloo, which carries their headers ({error})",
-            "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines; gloo does "
-            "not read NCCL_SOCKET_IFNAME",
-        ) from error
-    return group
-
-
-@functools.cache
-def _pause_at_exit() -> None:
-    """A gloo worker needs the GIL to let go of a finished collective's tensors, and aborts the
-    process if Python is shutting down by then. A model keeps its groups and their workers alive
-    past `destroy_process_group`, and nothing tells when they are idle, so they get a moment.
-    """
-    atexit.register(time.sleep, 0.1)

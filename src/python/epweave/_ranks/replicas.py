@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .._compat.torch import devices_of, timeout_of
 from .._errors import refusal
-from .layout import Layout, own_group
+from .groups import own_group
+from .layout import Layout
 
 _ODD = 0x2C1B3C6D
 _CHUNK = 1 << 20

@@ -54,6 +54,7 @@ class Server:
         """`group` is the world on gloo, with no timeout to speak of."""
         self.rank = group.rank()
         self.is_leaving = False
+        self.waits: list[Any] = []  # The collectives of epweave that this rank is in.
         self._group: Any = group
         self._handlers: dict[int, weakref.WeakMethod[Callable[[Request], None]]] = {}
         self._checks: list[weakref.WeakMethod[Callable[[], None]]] = []
@@ -66,10 +67,10 @@ class Server:
         # A child of multiprocessing may end without atexit.
         self._finalizer = multiprocessing.util.Finalize(None, self._outlast_readers, exitpriority=0)
 
-    def register(self, handler: Callable[[Request], None], check: Callable[[], None]) -> int:
+    def register(self, handler: Callable[[Request], None], *checks: Callable[[], None]) -> int:
         """Gives the number by which peers reach `handler`, which must not block. Collective."""
         self._handlers[len(self._handlers)] = weakref.WeakMethod(handler)
-        self._checks.append(weakref.WeakMethod(check))
+        self._checks += map(weakref.WeakMethod, checks)
         return len(self._handlers) - 1
 
     def ask(self, peer: int, handler: int, numbers: Sequence[int] = ()) -> Callable[[], Answer]:

@@ -47,10 +47,14 @@ class Sockets:
                 _fill(arriving[rank], peer)
         except BaseException:
             # Half a message would be taken for the start of the next one.
-            for peer in self._peers.values():
-                peer.shutdown(socket.SHUT_RDWR)
+            self.abort()
             raise
         return inbox
+
+    def abort(self) -> None:
+        for peer in self._peers.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
 
 
 def connect(group: dist.ProcessGroup) -> Sockets | None:

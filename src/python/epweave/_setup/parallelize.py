@@ -170,7 +170,7 @@ def _turn_on(
         if isinstance(expert_set, ListedSet):
             others = (s for s in own if isinstance(s, ListedSet) and s is not expert_set)
             expert_set.beside += (other.weights for other in others)
-    boundary.on_entry.append(partial(check_wrappers, block.label, own))
+    boundary.on_entry.append(partial(check_wrappers, block.label))
     if layout.sequence_parallel and layout.tensor is not None:
         size = layout.tensor.size
         boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))

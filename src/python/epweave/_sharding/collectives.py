@@ -17,7 +17,7 @@ _IN_AND_OUT = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_")
 
 def run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     if operator.name in ("allreduce_", "broadcast_") and len(args[0]) == 1:
-        (tensor,), group = args[0], dist.ProcessGroup.unbox(args[1])  # type: ignore[attr-defined]
+        (tensor,), group = args[0], dist.ProcessGroup.unbox(args[1])
         device = comm_device(group, tensor.device)
         stamps = torch.tensor([tensor.stamp, -tensor.stamp], device=device)
         dist.all_reduce(stamps, dist.ReduceOp.MAX, group)

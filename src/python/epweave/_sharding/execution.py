@@ -134,7 +134,7 @@ def _with_strides_of(like: Tensor, made: Tensor) -> Tensor:
     """They decide whether a later `reshape` or `contiguous` copies it."""
     if like.is_contiguous():
         return made
-    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True)
     stored = made.permute(order).clone(memory_format=torch.contiguous_format)
     return stored.permute(sorted(range(like.dim()), key=order.__getitem__))
 

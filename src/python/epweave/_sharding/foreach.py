@@ -97,8 +97,9 @@ def _norms(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:
     groups: dict[Any, list[int]] = {}
     for at, tensor in enumerate(tensors):
         partition = tensor.partition if type(tensor) is ShardedTensor else None
-        is_real = partition and tensor.is_floating_point() and not tensor.is_meta
-        groups.setdefault((partition.ranks, tensor.device) if is_real else None, []).append(at)
+        is_real = tensor.is_floating_point() and not tensor.is_meta
+        key: Any = (partition.ranks, tensor.device) if partition and is_real else None
+        groups.setdefault(key, []).append(at)
     norms: dict[int, Tensor] = {}
     for key, places in groups.items():
         chosen = [tensors[at] for at in places]
@@ -153,7 +154,8 @@ def _with_whole_dtensors(function: Any, args: Args, kwargs: Kwargs) -> Any:
 def _apart_from_dtensors(function: Any, args: Args, kwargs: Kwargs) -> Any:
     if not any(type(tensor) is DTensor for tensor in tensors_in(args, kwargs)):
         return function(*args, **kwargs)
-    count, results = len(args[0]), {}
+    count = len(args[0])
+    results: dict[int, Any] = {}
     for is_theirs in (True, False):
         places = [at for at, t in enumerate(args[0]) if (type(t) is DTensor) == is_theirs]
         chosen = [

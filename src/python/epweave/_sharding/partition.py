@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
 
 Runs = tuple[tuple[int, int], ...]  # Ascending ranges of indices along one dimension.
 Part = tuple[Runs, ...] | None  # For each split dimension. None for a rank that holds nothing.
-
-_known: weakref.WeakValueDictionary[Any, Partition] = weakref.WeakValueDictionary()
 
 
 class Window(NamedTuple):
@@ -53,9 +50,9 @@ class Partition:
         cls, store: Store, ranks: Sequence[int], dims: Sequence[int], parts: Sequence[Part]
     ) -> Partition:
         ranks, dims, parts = tuple(ranks), tuple(dims), tuple(parts)
-        self = _known.get((store, ranks, dims, parts))
+        self = store.partitions.get((ranks, dims, parts))
         if self is None:
-            self = _known[store, ranks, dims, parts] = super().__new__(cls)
+            self = store.partitions[ranks, dims, parts] = super().__new__(cls)
             self.store, self.ranks, self.dims, self.parts = store, ranks, dims, parts
             self.holder = ranks.index(store.rank)
             self.code = hash((dims, *(-1 if part is None else part for part in parts)))
@@ -156,9 +153,12 @@ class _Digit(NamedTuple):
     split: int | None  # Its place in `Partition.dims`.
 
 
-@functools.lru_cache(maxsize=4096)
 def view_of(partition: Partition, shape: tuple[int, ...], window: Window) -> View | None:
     """How a view of a tensor is held. None if a holder's part of it is no view of its own part."""
+    return partition.store.view_of(partition, shape, window)
+
+
+def find_view(partition: Partition, shape: tuple[int, ...], window: Window) -> View | None:
     if 0 in window.size:
         return None
     digits: list[_Digit] = []

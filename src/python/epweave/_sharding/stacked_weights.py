@@ -168,7 +168,8 @@ class StackedWeights(Weights):
 
         result.grad_fn.register_prehook(enter)
         # Autograd takes later nodes first, so it comes to any of these after the module's own.
-        for node in {getattr(value, "grad_fn", None) for value in inputs} - {None, result.grad_fn}:
+        nodes: set[Any] = {getattr(value, "grad_fn", None) for value in inputs}
+        for node in nodes - {None, result.grad_fn}:
             node.register_prehook(lambda _: stack.close())
 
     @contextlib.contextmanager

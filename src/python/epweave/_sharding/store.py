@@ -26,7 +26,7 @@ from torch import Tensor
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
 from .._ranks.server import Request
-from .partition import Partition, Window
+from .partition import Partition, Window, find_view
 
 # How long a request waits for this rank to make the same read, and a write for a reader to finish.
 GRACE = 0.25
@@ -157,6 +157,9 @@ class Store:
         self.rank = self.server.rank
         self.lock = threading.RLock()
         self.memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+        # Not in globals, which would keep the process groups open for ever.
+        self.partitions: weakref.WeakValueDictionary[Any, Partition] = weakref.WeakValueDictionary()
+        self.view_of = functools.lru_cache(maxsize=4096)(find_view)
         self.overwritten: collections.deque[int] = collections.deque(maxlen=1 << 16)
         self.readers: dict[int, float] = {}  # Until when a write waits for each.
         self.young: weakref.WeakSet[Memory] = weakref.WeakSet()  # See `agreement.settle`.
@@ -256,8 +259,8 @@ class Store:
                     self._waiting.append((request, query, deadline))
                 else:
                     answers.append((request, *answer))
-        for answer in answers:
-            self.server.answer(*answer)
+        for request, status, data in answers:
+            self.server.answer(request, status, data)
 
     def _answer(self, peer: int, query: Query) -> tuple[Status, Tensor | None] | None:
         if (offer := self._offers.get(query.key)) is not None:

@@ -120,7 +120,7 @@ class ShardedTensor(Tensor):
         with without_subclass_functions():
             return cls.dispatch(func, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         with without_subclass_functions():
             return super().data

@@ -104,7 +104,7 @@ class Weights(abc.ABC):
         self.store, self.scale = store, scale
         self.hold(placement)
         for entry, partition in self.held():
-            if isinstance(entry.tensor, nn.Parameter) and type(entry.tensor) is not ShardedTensor:
+            if entry.parameter is not None and type(entry.tensor) is not ShardedTensor:
                 store.roots += 1
                 shard_in_place(entry.tensor, partition, stamp_of(("weight", store.roots)))
             entry.note_sharded()

@@ -47,7 +47,7 @@ def clip_grad_norm_(
             gradient, shards = parameter.grad, 1
         if isinstance(gradient, ShardedTensor):
             sharded.setdefault((gradient.part.device, gradient.part.dtype), []).append(gradient)
-            gradient, shards = gradient.part, len(gradient.memory.partition.ranks)
+            shards, gradient = len(gradient.memory.partition.ranks), gradient.part
         elif isinstance(gradient, DTensor):
             axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
             shards *= math.prod(size for size, placement in axes if not placement.is_replicate())

@@ -28,7 +28,8 @@ from .._compat.training import (
 )
 from .._errors import refusal
 from .._parallel_model import REPLACED, ParallelModel
-from .._ranks.layout import Layout, own_group
+from .._ranks.groups import own_group
+from .._ranks.layout import Layout
 from .._sharding.links import Link, divided
 from .._sharding.local import DIVIDED
 from .._sharding.store import Memory

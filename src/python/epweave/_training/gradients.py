@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from .._compat.torch import is_in_backward, pytree, without_subclass_functions
 from .._compat.training import gradient_hooks
+from .._errors import refusal
 from .._parallel_model import GRADIENTS, ParallelModel, shared_parameters
 from .._sharding import foreach
 from .._sharding.tensor import ShardedTensor
 from . import experts
 from .averaging import mark_reduced, unmark
-from .backward_end import at_end_of_backward, forget_failed_passes
+from .backward_end import Work, at_end_of_backward
 from .ddp import DdpWatch
 from .overflow import all_finite, spoil
 from .reduction import on_any_rank, reduce_what_is_left
@@ -109,8 +110,14 @@ class GradientSync:
         _syncs.add(self)
 
     def note_backward(self) -> None:
-        if at_end_of_backward(self._number, self._finish) and self.fsdp is not None:
+        is_first = at_end_of_backward(self._number, Work(self._finish, self._abandon))
+        if is_first and self.fsdp is not None:
             self.fsdp.before_backward()
+
+    def _abandon(self) -> None:
+        cause = "its backward pass has raised an error, such as a lack of memory"
+        remedy = "Look for the error in that rank's log. The weights are as before the step"
+        self.layout.channel.abandon("", refusal(type(self.model).__name__, cause, remedy))
 
     @torch.compiler.disable
     def _before_forward(self, *_: Any) -> None:
@@ -126,7 +133,6 @@ class GradientSync:
 
     def _prepare(self) -> None:
         if not is_in_backward():
-            forget_failed_passes()
             for step in GradientSync.before_forward:
                 step()
             self._ddp.note_forward()
@@ -142,7 +148,7 @@ class GradientSync:
                 trains = parameter.requires_grad and parameter.grad_fn is None
                 if trains and hook not in gradient_hooks(parameter):
                     parameter.register_post_accumulate_grad_hook(hook)
-                    if type(parameter) is ShardedTensor:
+                    if isinstance(parameter, ShardedTensor):
                         experts.watch(parameter)
 
     def _finish(self) -> None:

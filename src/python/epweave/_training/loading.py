@@ -88,7 +88,8 @@ def _complete_group(parameters: list[Any], saved: dict[str, Any], state: dict[An
     if sum(is_own) != len(saved["params"]):
         return
     stored = iter(saved["params"])
-    saved["params"] = [next(stored) if own else object() for own in is_own]
+    numbers = (-id(parameter) for parameter in parameters)  # No stored one is negative.
+    saved["params"] = [next(stored) if own else n for n, own in zip(numbers, is_own, strict=True)]
     saved.pop("param_names", None)
     pairs = [
         (n, p) for n, p in zip(saved["params"], parameters, strict=True) if type(p) is ShardedTensor

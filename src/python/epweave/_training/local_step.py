@@ -31,7 +31,7 @@ class LocalStep:
         self._own = list(self._groups)
         self._swapped: list[tuple[Tensor, ShardedTensor, int]] = []
         # Groups of their own, since a fused kernel cannot mix plain tensors with DTensors.
-        groups = []
+        groups: list[dict[str, Any]] = []
         with without_subclass_functions(), torch.no_grad():
             for group in self._own:
                 rate, parameters = stamp_of(group["lr"]), group["params"]

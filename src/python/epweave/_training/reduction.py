@@ -22,7 +22,6 @@ from .._errors import refusal
 from .._parallel_model import shared_parameters
 from .._ranks.channel import Header
 from .._ranks.layout import Layout
-from .._ranks.replicas import comm_device
 from .._sharding import agreement
 from .._sharding.store import Store
 from .._sharding.tensor import ShardedTensor
@@ -48,7 +47,7 @@ def reduce_what_is_left(
     here, but zeros from FSDP2.
     """
     with without_subclass_functions():
-        everything = shared_parameters(model)
+        everything: dict[str, Any] = shared_parameters(model)
         trained = {name: p for name, p in everything.items() if p.requires_grad}
         dense = {name: p for name, p in trained.items() if type(p) is not ShardedTensor}
         sharded = [p for p in trained.values() if type(p) is ShardedTensor]
@@ -133,25 +132,19 @@ def on_any_rank(
     on all of them. Collective.
     """
     bits = int("1" + "".join("01"[flag] for flag in flags), 2)
-    headers = layout.channel.sync_header(Header(stage, body=(bits, digests))).headers
-    everyone = {header.body for header in headers if header is not None}
-    if len({theirs.bit_length() for theirs, _ in everyone}) > 1:
-        raise refusal(
-            type(model).__name__,
-            "the ranks train different parameters",
-            "Freeze the same ones, and add the same adapters, on every rank",
-        )
-    bits = functools.reduce(operator.or_, (theirs for theirs, _ in everyone))
-    numbers = [int(digit) for digit in f"{bits:b}"[1:]]
-    for each in zip(*(theirs for _, theirs in everyone), strict=True):
-        numbers += max(each), -min(each)
-    if layout.replicas is not None:
-        device = comm_device(layout.replicas, next(model.parameters(), torch.empty(0)).device)
-        merged = torch.tensor(numbers, dtype=torch.int64, device=device)
-        with layout.channel.waiting(Header(stage), dist.get_process_group_ranks(layout.replicas)):
-            dist.all_reduce(merged, dist.ReduceOp.MAX, group=layout.replicas)
-        numbers = merged.tolist()
+    seen = tuple(frozenset([digest]) for digest in digests)
+    for channel in filter(None, (layout.channel, layout.across)):
+        headers = channel.sync_header(Header(stage, body=(bits, seen))).headers
+        everyone = {header.body for header in headers if header is not None}
+        if len({theirs.bit_length() for theirs, _ in everyone}) > 1:
+            raise refusal(
+                type(model).__name__,
+                "the ranks train different parameters",
+                "Freeze the same ones, and add the same adapters, on every rank",
+            )
+        bits = functools.reduce(operator.or_, (theirs for theirs, _ in everyone))
+        by_digest = zip(*(theirs for _, theirs in everyone), strict=True)
+        seen = tuple(frozenset().union(*each) for each in by_digest)
+    if layout.across is not None:
         Store.of(layout).note_meeting(dist.get_process_group_ranks(layout.data))
-    ends = numbers[len(flags) :]
-    same = [high == -low for high, low in zip(ends[::2], ends[1::2], strict=True)]
-    return [bool(n) for n in numbers[: len(flags)]], same
+    return [digit == "1" for digit in f"{bits:b}"[1:]], [len(each) == 1 for each in seen]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -36,6 +37,8 @@ _REPLACEABLE = "_ep_replaceable"  # On a DDP that trains nothing outside a paral
 def check_not_wrapped(model: nn.Module) -> None:
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise _wrapped_too_early(type(model).__name__)
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise _sharded_twice(type(model).__name__, "FSDP1")
 
 
 def hide_from_wrappers(sets: Sequence[ExpertSet]) -> None:
@@ -44,21 +47,19 @@ def hide_from_wrappers(sets: Sequence[ExpertSet]) -> None:
         mark_as_managed(holder)
 
 
-def check_wrappers(label: str, sets: Sequence[ExpertSet]) -> None:
-    """On each call, for a wrapper that took the experts all the same."""
+def check_wrappers(label: str) -> None:
+    """On each call, for a DDP that was made before `parallelize` was called on its inside."""
     ddp = running_ddp()
     if ddp is not None and _REDUCED not in vars(ddp):
         raise _wrapped_too_early(label)
-    for held in (each.weights.held()[:1] for each in sets):
-        if held and isinstance(held[0].entry.parameter, DTensor):
-            raise _not_for_fsdp(label)
 
 
-def _not_for_fsdp(label: str) -> Exception:
+def _sharded_twice(label: str, by: str) -> Exception:
     return refusal(
         label,
-        "FSDP1 or a plan of tensor parallelism would shard its experts, which are sharded already",
-        "Call epweave.fully_shard(model), which uses FSDP2, after parallelize",
+        f"{by} and epweave would both shard its experts",
+        "Leave the experts to epweave. To shard the rest, call epweave.fully_shard(model), which "
+        "uses FSDP2, after parallelize",
     )
 
 
@@ -96,12 +97,16 @@ def _on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     # read that list, and before it broadcasts.
     if isinstance(parent, DistributedDataParallel) and is_parallel(child):
         _prepare(parent, child)
+    elif isinstance(parent, FullyShardedDataParallel) and is_parallel(child):
+        raise _sharded_twice(type(child).__name__, "FSDP1")
 
 
 def _on_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
     """A parameter that takes a sharded one's place is sharded like it."""
     Weights.changes += 1
     old = own_parameters(module).get(name)
+    if type(old) is ShardedTensor and isinstance(new, DTensor):
+        raise _sharded_twice(type(module).__name__, "a plan of tensor parallelism")
     if type(old) is ShardedTensor and type(new) is nn.Parameter and new.shape == old.shape:
         shard_in_place(new, old.memory.partition)
 
