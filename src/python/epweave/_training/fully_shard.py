@@ -30,6 +30,7 @@ from .._errors import refusal
 from .._parallel_model import REPLACED, ParallelModel
 from .._ranks.groups import own_group
 from .._ranks.layout import Layout
+from .._ranks.placement import Placement
 from .._sharding.links import Link, divided
 from .._sharding.local import DIVIDED
 from .._sharding.store import Memory
@@ -56,10 +57,10 @@ def fully_shard(model: Model, **options: Any) -> Model:
         _check(model)
         copies = 1 if layout.replicas is None else layout.replicas.size()
         parallel.adopt()
-        shards = [(s.blocks[0], shard) for s in parallel.sets for shard in s.weights.shards()]
         # LoRA's second factors are small, and split along another dimension already.
-        shards = [(block, shard) for block, shard in shards if not shard.interleaved]
-        dims = [_dimension(shard, copies) for _, shard in shards]
+        found = [(s, x) for s in parallel.sets for x in s.weights.shards() if not x.interleaved]
+        shards = [(s.blocks[0], shard) for s, shard in found]
+        dims = [_dimension(shard, s.placement, copies) for s, shard in found]
     mesh = options.pop("mesh", None) or _dense_mesh(layout)
     on_replicas = placer_on(_expert_mesh(layout, mesh))
     for_dense: Callable[..., Any] | None = options.pop("shard_placement_fn", None)
@@ -156,15 +157,20 @@ def _check(model: nn.Module) -> None:
         )
 
 
-def _dimension(shard: LocalShard, copies: int) -> int:
-    """No expert may straddle two parts of dimension 0, and only that one may divide unevenly."""
-    if shard.full_shape is not None and not shard.experts:
+def _dimension(shard: LocalShard, placement: Placement, copies: int) -> int:
+    """The same on all ranks. No expert may straddle two parts of dimension 0, and only that one
+    may divide unevenly.
+    """
+    if shard.full_shape is None:
+        return 0
+    counts = [sum(e * shard.rows < shard.full_shape[0] for e in held) for held in placement.held]
+    if not all(counts):
         raise refusal(
             f"`{shard.name}`",
-            "this rank holds none of its experts, and FSDP2 cannot shard an empty weight",
+            "a rank holds none of its experts, and FSDP2 cannot shard an empty weight",
             "Choose an ep_size that is at most the number of experts",
         )
-    if shard.full_shape is None or len(shard.experts) % copies == 0:
+    if all(count % copies == 0 for count in counts):
         return 0
     for dimension, length in enumerate(shard.tensor.shape[1:], 1):
         if length % copies == 0:
@@ -173,7 +179,7 @@ def _dimension(shard: LocalShard, copies: int) -> int:
         return 0
     raise refusal(
         f"`{shard.name}`",
-        f"neither its {len(shard.experts)} experts nor its width divide among {copies} replicas",
+        f"neither each rank's experts nor its width divide among {copies} replicas",
         "Choose an ep_size for which one of them does",
     )
 
