@@ -52,6 +52,8 @@ def _exceptions(folder):
             }
         case "beam" | "deepseek_ocr2":
             return sparse
+        case "deepseek_v4":
+            return {"mlp_layer_types": ["hash_moe", "moe"]}
         case "diffusion_gemma":
             return {"vision_config": _shrunk(transformers.Gemma4VisionConfig)}
         case "ergo":

@@ -238,6 +238,8 @@ def _stages(source):
     mesh = mesh_of(pp=2, dp=2)
     stage = mesh.get_local_rank("pp")
     model = skewed(simple(source, "listed" if stage else "stacked", layers=1 + stage))
+    for parameter in model.parameters():
+        parameter.data.mul_(1 + stage / 8)  # Equal weights on two stages would be a tie.
     own = mesh.get_local_rank("dp")
     pair = Pair(model, lambda m: epweave.parallelize(m, mesh=mesh), batches=2, own=own)
     pair.train(1)
