@@ -11,10 +11,10 @@ import epweave
 def assert_replays(model, run):
     """Choices that were recorded while the routers had other weights are made again."""
     rank = dist.get_rank()
-    if "VitPose" in type(model).__name__:
+    if type(model).__name__.startswith(("VitPose", "Doge")):
         refused = pytest.raises(epweave.ExpertParallelError, match="cannot be recorded")
         with refused, epweave.record_routing(model):
-            run(model, rank)  # It has no router.
+            run(model, rank)  # One has no router, and the other has product keys.
         return
 
     with torch.no_grad():

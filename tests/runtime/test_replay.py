@@ -244,6 +244,8 @@ def _refusals(source):
     replay({"moe": route + 9}, "other experts than the route's")
     replay({"moe": route}, "other experts than the route's", router="by_sorting")
     replay({"moe": route}, "cannot be recorded or replayed", "Listed", "by_sorting")
+    replay({"moe": route}, "cannot be recorded or replayed", "Listed", "among_the_sorted")
+    replay({"moe": route}, "other experts than the route's", router="among_the_sorted")
     replay({"moe": route}, "cannot be recorded or replayed", change=choose_twice)
     replay({"moe": route}, "checkpoints its router", change=checkpoint_the_router)
     assert not torch.overrides.has_torch_function([route])

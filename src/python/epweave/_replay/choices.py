@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.torch import pytree
+from .._compat.torch import pytree, without_dispatch_modes
 
 _MASKED = -1e4  # A score this low, or zero, has been ruled out.
 
@@ -31,18 +31,22 @@ class Choices:
         """`sizes` has each set's number of experts, and `shape` is that of the tokens, if known."""
         self.shape = shape
         self.is_ambiguous = False
+        self._is_indirect = False  # The index is into each token's own order of the experts.
         self._sizes = sizes
         self._picks: list[_Pick] = []
 
     def index(self) -> Tensor | None:
         """What was chosen, as (tokens, k)."""
-        if self.is_ambiguous or not self._picks:
+        if self.is_ambiguous or self._is_indirect or not self._picks:
             return None
         return torch.cat([pick.index for pick in self._picks], 1)
 
     def note_use(self, arguments: Any) -> None:
         if self._picks and not (last := self._picks[-1]).is_used:
-            last.is_used = any(leaf is last.given for leaf in pytree.tree_leaves(arguments))
+            leaves = pytree.tree_leaves(arguments)
+            last.is_used = any(leaf is last.given for leaf in leaves)
+            if last.is_used and any(_is_an_order(leaf, last.scores) for leaf in leaves):
+                self._is_indirect = True
 
     def select(
         self, scores: Tensor, given: Tensor, route_for: Callable[[int], Tensor] | None
@@ -79,6 +83,14 @@ class Choices:
                 given = live.view(given.shape)
         self._picks.append(_Pick(scores, given, live.clone()))
         return given
+
+
+def _is_an_order(table: Any, scores: Tensor) -> bool:
+    if not isinstance(table, Tensor) or table.is_floating_point() or table.shape != scores.shape:
+        return False
+    with without_dispatch_modes():
+        numbers = torch.arange(table.shape[-1], device=table.device)
+        return bool(table.numel() and (table.long().sort().values == numbers).all())
 
 
 def _is_masked(scores: Tensor, index: Tensor) -> bool:
