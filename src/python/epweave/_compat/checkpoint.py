@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.function import FunctionCtx
 
 from . import defined_in
@@ -40,6 +41,12 @@ def recomputation() -> Recomputation | None:
         return None
     is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
     return Recomputation(node, torch._C._current_graph_task_id(), is_last)
+
+
+@defined_in(_HOME)
+def ends_a_recomputation(error: Exception) -> bool:
+    """A non-reentrant checkpoint raises this, and catches it, once it has all that it needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
 
 
 @defined_in("torch._C._autograd")

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 
+from .._compat.checkpoint import ends_a_recomputation
 from .._compat.torch import devices_of, timeout_of
 from .._errors import ExpertParallelError, refusal
 from . import groups, sockets
@@ -286,7 +287,8 @@ class Channel:
         try:
             yield
         except Exception as error:
-            self.abandon(where, error)
+            if not ends_a_recomputation(error):
+                self.abandon(where, error)
             raise
 
     def _abort_all(self, text: str) -> None:
