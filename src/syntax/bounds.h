@@ -20,5 +20,6 @@ inline constexpr std::size_t kStatementBytes = 64 * kKiB;
 inline constexpr std::size_t kTreeDepth = 400;
 // Dataflow is quadratic in the worst case, so a method that touches the experts is bounded too.
 inline constexpr std::size_t kAnalysedBindings = 1000;
+inline constexpr std::size_t kAnalysedMethods = 1000;  // So is following calls between them.
 
 }  // namespace epweave::limits

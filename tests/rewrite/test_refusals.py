@@ -140,6 +140,11 @@ def in_forward(statements):
     return f"class Block:\n    def forward(self, x):\n{body}        return self.experts(x, x, x)\n"
 
 
+def chain_of_methods(count):
+    links = (f"        return self.h{i}(x)\n    def h{i}(self, x):\n" for i in range(count))
+    return in_forward([]).replace("        return ", "".join(links) + "        return ")
+
+
 TOO_LARGE = {
     "class": lambda: in_forward(["x = [" + "1," * 5_000_000 + "]"]),
     "statement": lambda: in_forward(["x = [" + "1," * 40_000 + "]"]),
@@ -151,6 +156,7 @@ TOO_LARGE = {
     "f-strings": lambda: in_forward(["x = " + 'f"{' * 100_000]),
     "operators": lambda: in_forward(["x = x" + "+x" * 30_000]),
     "assignments": lambda: in_forward(["x = x.t()"] * 5000),
+    "methods": lambda: chain_of_methods(2000),
 }
 
 
@@ -176,6 +182,11 @@ def test_a_file_of_countless_small_parts_is_refused_within_2_gb(project, line):
     project.write(in_forward([]) + f"{line}\n" * ((63 << 20) // (len(line) + 1)))
     result = run_capped(project, "rewrite")
     assert (result.returncode, b"more than 1000000" in result.stderr) == (2, True), result.stderr
+
+
+def test_a_long_chain_of_methods_is_followed(project):
+    project.write(chain_of_methods(990))
+    assert run_capped(project, "rewrite", "--check").returncode == 1
 
 
 def test_size_outside_the_block_does_not_matter(project):

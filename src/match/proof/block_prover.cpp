@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <deque>
 #include <set>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "contract/error.h"
 #include "match/proof/method_regions.h"
+#include "syntax/bounds.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
 
@@ -19,6 +22,9 @@ struct MethodFacts {
   std::vector<CandidateUse> uses;
   std::set<const Candidate*> need_stand_ins;
   std::vector<const Node*> method_mentions;
+  // Worked out when first asked for, since each method of a chain asks about all that follow.
+  mutable std::vector<const MethodFacts*> callees;
+  mutable std::optional<bool> is_entry;
 
   // One that calls only their methods, as `reset_parameters` does, is no part of a forward pass.
   [[nodiscard]] bool calls() const { return std::ranges::any_of(uses, &CandidateUse::is_direct); }
@@ -78,7 +84,12 @@ class BlockProver {
   void survey(const FunctionInfo& function, bool inherited) {
     // A constructor runs before the experts are sharded.
     if (function.receiver.empty() || function.name == "__init__") return;
+    if (methods_.size() == limits::kAnalysedMethods) {
+      throw Refusal(codes::kLimit, function.node->span.begin,
+                    concat("the class has more than ", limits::kAnalysedMethods, " methods"));
+    }
     MethodFacts& method = methods_.emplace_back();
+    by_function_[&function] = &method;
     method.function = &function;
     method.inherited = inherited;
     const Flow& flow = method.flow.emplace(function);
@@ -101,17 +112,20 @@ class BlockProver {
 
   [[nodiscard]] const MethodFacts* mentioned(const Node& mention) const {
     const FunctionInfo* function = context_.methods.at(mention.get("attribute").text);
-    const auto found = std::ranges::find(methods_, function, &MethodFacts::function);
-    return found == methods_.end() ? nullptr : &*found;
+    const auto found = by_function_.find(function);
+    return found == by_function_.end() ? nullptr : found->second;
   }
 
   // `start` and the methods that it can call.
-  [[nodiscard]] std::vector<const MethodFacts*> callees(const MethodFacts& start) const {
-    std::vector<const MethodFacts*> found{&start};
+  [[nodiscard]] const std::vector<const MethodFacts*>& callees(const MethodFacts& start) const {
+    std::vector<const MethodFacts*>& found = start.callees;
+    if (!found.empty()) return found;
+    found.push_back(&start);
+    std::unordered_set seen{&start};
     for (std::size_t i = 0; i < found.size(); ++i) {
       for (const Node* mention : found[i]->method_mentions) {
         const MethodFacts* next = mentioned(*mention);
-        if (next != nullptr && std::ranges::find(found, next) == found.end()) found.push_back(next);
+        if (next != nullptr && seen.insert(next).second) found.push_back(next);
       }
     }
     return found;
@@ -220,6 +234,7 @@ class BlockProver {
   // A method that only reads experts gets no wrapper if its callers have one: called from outside,
   // as on one rank alone, it must not wait for the others.
   [[nodiscard]] bool is_entry(const MethodFacts& method) const {
+    if (method.is_entry) return *method.is_entry;
     const auto makes_exchange = [&](const MethodFacts* callee) {
       return std::ranges::any_of(callee->uses, [&](auto& use) { return exchanges(*callee, use); });
     };
@@ -228,8 +243,9 @@ class BlockProver {
                return mentioned(*mention) == &method;
              });
     };
-    return method.is_forward() || std::ranges::any_of(callees(method), makes_exchange) ||
-           std::ranges::any_of(reachable_, is_inherited_caller);
+    return method.is_entry.emplace(method.is_forward() ||
+                                   std::ranges::any_of(callees(method), makes_exchange) ||
+                                   std::ranges::any_of(reachable_, is_inherited_caller));
   }
 
   [[nodiscard]] MethodUses uses_of(const MethodFacts& method) const {
@@ -303,6 +319,7 @@ class BlockProver {
   const std::vector<Candidate>& candidates_;
   const ClassContext& context_;
   std::deque<MethodFacts> methods_;
+  std::unordered_map<const FunctionInfo*, const MethodFacts*> by_function_;
   std::set<const MethodFacts*> reachable_;
   std::set<const Candidate*> used_;
   bool stacks_inline_ = false;
