@@ -77,7 +77,7 @@ def test_balancing(shell):
 def test_planning_and_schedules(shell, tmp_path):
     (tmp_path / "deepseek-v3").mkdir()
     (tmp_path / "deepseek-v3/config.json").write_text('{"model_type": "deepseek_v3"}')
-    shell(example("docs/planning.md", "sh", "epweave plan"))
+    shell(example("docs/planning.md", "sh", "deepseek-v3/"))
     plan = json.loads((tmp_path / "plan.json").read_text())
     assert plan["prediction"]["peak"] < 80 << 30
 

@@ -146,13 +146,14 @@ inline constexpr Code kEstimate{
     "for exact sizes, run `python -m epweave record` on the model, and pass --records"};
 inline constexpr Code kCheckpointDiffers{"EP514", "the checkpoint differs from the model",
                                          "see that config, source and checkpoint belong together"};
-inline constexpr Code kQuantised{"EP515", "the checkpoint is quantised",
-                                 "if you load it into another dtype, give that with --dtype"};
+inline constexpr Code kQuantised{
+    "EP515", "the checkpoint is quantised",
+    "give --quantize-experts if the experts stay so, or another dtype with --dtype"};
 inline constexpr Code kImpossibleLayout{
     "EP520", "impossible layout", "the world is pp x dp x cp x tp, and ep divides dp x cp x tp"};
 inline constexpr Code kDoesNotFit{
     "EP521", "the model does not fit",
-    "use more ranks, --recompute full, --shard-dense, --shard-experts, or fewer --tokens"};
+    "use more ranks, fewer --tokens, --recompute full, --lora-rank or --quantize-experts"};
 inline constexpr Code kPlanUnmatched{"EP530", "a boundary of the plan was not found",
                                      "name the file that defines it, or make the plan again"};
 inline constexpr Code kForeignFiles{"EP540", "the folder holds files that epweave did not write",

@@ -147,8 +147,11 @@ std::vector<double> share_weights(const ModelSizes& model, const std::vector<std
   for (const std::size_t i : blocks) {
     const SizedBlock& sized = model.blocks[i];
     for (std::size_t e = 0; e < sized.expert_bytes.size(); ++e) {
-      if (placements[i].owners[e] == fullest)
-        shares[sized.layer].bytes += real(sized.expert_bytes[e]);
+      if (placements[i].owners[e] != fullest || sized.expert_bytes[e] == 0) continue;
+      ExpertShare& share = shares[sized.layer];
+      share.bytes += real(sized.expert_bytes[e]);
+      if (sized.is_stacked) share.stacked_bytes += real(sized.expert_bytes[e]);
+      share.adapted_width += sized.adapted_width;
     }
   }
   return by_rank;
@@ -156,10 +159,23 @@ std::vector<double> share_weights(const ModelSizes& model, const std::vector<std
 
 // Gradients cross a ring twice to be averaged, or once if they stay sharded. Sharded weights are
 // gathered for each direction.
-double ring_passes(const ModelSizes& model, const Workload& workload, bool is_sharded) {
-  const double gather = compute_bytes(model, workload) / real(model.element_bytes);
-  if (workload.inference) return is_sharded ? gather : 0;
-  return is_sharded ? 2 * gather + 1 : 2;
+double ring_bytes(const ModelSizes& model, const Workload& workload, const Holding& own,
+                  bool is_sharded) {
+  const double narrowing = compute_bytes(model, workload) / real(model.element_bytes);
+  const double gathered = is_sharded ? (own.plain * narrowing) + own.quantised : 0;
+  if (workload.inference) return gathered;
+  const int gatherings = own.reference > 0 ? 3 : 2;
+  return (gatherings * gathered) + ((is_sharded ? 1 : 2) * own.trained);
+}
+
+Holding all_dense(const ModelSizes& model, const Workload& workload) {
+  double bytes = real(model.bytes_before_layers + model.bytes_after_layers);
+  double adapted_width = 0;
+  for (const SizedLayer& layer : model.layers) {
+    bytes += real(layer.dense_bytes);
+    adapted_width += layer.widths.inputs + layer.widths.outputs;
+  }
+  return holding_of(model, workload, bytes, adapted_width, false);
 }
 
 }  // namespace
@@ -173,39 +189,46 @@ Costs estimate_costs(const ModelSizes& model, const ParallelDims& dims, const Wo
   std::vector<ExpertShare> shares(model.layers.size());
   std::vector<std::vector<std::size_t>> blocks_by_stage(dims.pp);
   double exchanged = 0;
+  double expert_bytes = 0;
+  double adapted_width = 0;
   for (std::size_t i = 0; i < model.blocks.size(); ++i) {
     const SizedBlock& sized = model.blocks[i];
     if (sized.runs.empty()) continue;
     blocks_by_stage[sized.layer * dims.pp / std::ssize(model.layers)].push_back(i);
     exchanged += add_block(model, sized, placements[i], dims.ep, workload, shares[sized.layer]);
+    expert_bytes += std::accumulate(sized.expert_bytes.begin(), sized.expert_bytes.end(), 0.0);
+    adapted_width += sized.adapted_width * real(sized.runs[0]);
   }
+  const Holding all_experts = holding_of(model, workload, expert_bytes, adapted_width, true);
+  const double held_of_a_byte =
+      (all_experts.plain + all_experts.quantised + all_experts.reference) /
+      std::max(expert_bytes, 1.0);
 
   Costs costs;
   costs.dims = dims;
+  costs.is_sharded = workload.shard_dense;
   const std::int64_t replicas = dims.stage_size() / dims.ep;
-  double expert_bytes = 0;
   for (std::int64_t stage = 0; stage < dims.pp; ++stage) {
     const std::vector<double> experts =
         share_weights(model, blocks_by_stage[stage], placements, dims.ep, shares);
-    expert_bytes += std::accumulate(experts.begin(), experts.end(), 0.0);
     const StageMemory memory = stage_memory(model, dims, workload, shares, stage);
     if (stage > 0 && memory.peak.total() <= costs.memory.peak.total()) continue;
     costs.memory = memory;
     costs.weights_by_rank.clear();
     for (const double most = std::ranges::max(experts); const double bytes : experts) {
-      const double fewer = (most - bytes) / real(workload.shard_experts ? replicas : 1);
+      const double fewer =
+          (most - bytes) * held_of_a_byte / real(workload.shard_experts ? replicas : 1);
       costs.weights_by_rank.push_back(whole_bytes(memory.most.weights - fewer));
     }
   }
   if (workload.memory) costs.fits = costs.peak() <= *workload.memory;
 
-  double dense_bytes = real(model.bytes_before_layers + model.bytes_after_layers);
-  for (const SizedLayer& layer : model.layers) dense_bytes += real(layer.dense_bytes);
-  const Traffic dense = ring_pass(
-      ring_passes(model, workload, workload.shard_dense) * dense_bytes / real(dims.pp * dims.tp),
-      dims.dp * dims.cp, dims.tp, workload.gpus_per_node);
+  const Traffic dense =
+      ring_pass(ring_bytes(model, workload, all_dense(model, workload), workload.shard_dense) /
+                    real(dims.pp * dims.tp),
+                dims.dp * dims.cp, dims.tp, workload.gpus_per_node);
   const Traffic experts = ring_pass(
-      ring_passes(model, workload, workload.shard_experts) * expert_bytes / real(dims.pp * dims.ep),
+      ring_bytes(model, workload, all_experts, workload.shard_experts) / real(dims.pp * dims.ep),
       replicas, dims.ep, workload.gpus_per_node);
   exchanged /= real(dims.pp);
   costs.exchange_sent = whole_bytes(exchanged);

@@ -12,6 +12,7 @@ namespace epweave {
 // In bytes. Memory is that of the fullest rank, and traffic the mean of all ranks for one step.
 struct Costs {
   ParallelDims dims;
+  bool is_sharded = false;
   StageMemory memory;
   std::int64_t exchange_sent = 0;             // Rows to and from experts, and their gradients.
   std::int64_t sync_sent = 0;                 // Weights' gradients, and sharded dense weights.

@@ -13,6 +13,8 @@ constexpr double kHalfBytes = 2;
 constexpr double kLogitCopies = 3;
 // Sorting a row by expert and back keeps several indices, and its routing weight.
 constexpr double kBytesToSortARow = 48;
+// Two moments of a byte each, and for each a scale to 256 elements.
+constexpr double kEightBitStateBytes = 2 * (1 + kFloatBytes / 256);
 
 constexpr std::array<std::pair<std::string_view, double Memory::*>, 8> kParts{{
     {"weights", &Memory::weights},
@@ -27,11 +29,22 @@ constexpr std::array<std::pair<std::string_view, double Memory::*>, 8> kParts{{
 
 double as_double(std::int64_t number) { return static_cast<double>(number); }
 
+// With the scales: a byte to 32 elements, or a float to 128 x 128, or in bitsandbytes to 64.
+double quantised_element_bytes(std::string_view format) {
+  if (format == "mxfp4") return 0.5 + (1.0 / 32);
+  if (format == "fp8") return 1 + (kFloatBytes / (128 * 128));
+  return 0.5 + (kFloatBytes / 64);
+}
+
 // One layer on one rank, in bytes. The head and the embedding count as layers too.
 struct Unit {
-  double held = 0;     // This rank's shard of the weights.
+  double held = 0;     // This rank's shard of the weights, and of the reference model's.
+  double trained = 0;  // The part of that which has gradients.
+  double trained_count = 0;
   double sharded = 0;  // The whole of those weights that FSDP2 manages.
+  double reduced = 0;  // The part of that which has gradients.
   double cast = 0;     // Autocast's copies of the others.
+  double working = 0;  // Copies of the experts that live only while the layer runs.
   double kept = 0;     // For the backward pass, if nothing is recomputed.
   double input = 0;
   double passing = 0;
@@ -55,12 +68,12 @@ class Step {
       layers_.push_back(layer_unit(model.layers[i], experts[i]));
       if (!model.layers[i].is_recurrent) ++cached_layers_;
     }
-    embedding_ = dense_unit(stage == 0 ? model.bytes_before_layers : 0);
-    head_ = dense_unit(has_head_ ? model.bytes_after_layers : 0);
+    embedding_ = dense_unit(stage == 0 ? model.bytes_before_layers : 0, 0);
+    head_ = dense_unit(has_head_ ? model.bytes_after_layers : 0, 0);
     if (has_head_ && model.dimensions.vocabulary > 0) {
       head_.kept = stream_bytes(as_double(model.hidden_size));
     }
-    at_rest_.weights = embedding_.held + head_.held + sum(&Unit::held);
+    at_rest_.weights = sum_with_ends(&Unit::held);
   }
 
   StageMemory run() {
@@ -75,6 +88,10 @@ class Step {
     return total;
   }
 
+  [[nodiscard]] double sum_with_ends(double Unit::* part) const {
+    return embedding_.*part + head_.*part + sum(part);
+  }
+
   // Tensor-parallel ranks each hold all of their group's tokens, except where `is_split`.
   [[nodiscard]] double tokens(bool is_split) const {
     return tokens_ * (is_split ? 1 : as_double(dims_.tp));
@@ -83,6 +100,11 @@ class Step {
   // A norm keeps its input in float32 and its result, and the next projection keeps its output.
   [[nodiscard]] double stream_bytes(double normed) const {
     const double each = stream_element_bytes();
+    // A frozen norm needs no result, and an adapter in a wider dtype keeps a copy of its own.
+    if (workload_.lora_rank > 0) {
+      return tokens(dims_.sequence_parallel) * normed * std::max(kFloatBytes, each) +
+             (each < kFloatBytes ? 0 : tokens(false) * normed * each);
+    }
     return tokens(dims_.sequence_parallel) * normed * (std::max(kFloatBytes, each) + each) +
            tokens(false) * std::max(normed, as_double(model_.hidden_size)) * each;
   }
@@ -96,23 +118,29 @@ class Step {
     return has_head_ ? tokens(dims_.loss_parallel) * as_double(model_.dimensions.vocabulary) : 0;
   }
 
-  void add_weights(double bytes, bool is_sharded, std::int64_t shards, Unit& unit) const {
-    unit.held += bytes / (is_sharded ? as_double(shards) : 1);
-    if (is_sharded) unit.sharded += bytes;
-    if (!is_sharded && narrowing_ < 1) unit.cast += bytes * narrowing_;
+  void add_weights(const Holding& own, bool is_sharded, std::int64_t shards, Unit& unit) const {
+    const double parts = is_sharded ? as_double(shards) : 1;
+    unit.held += (own.plain + own.quantised + own.reference) / parts;
+    unit.trained += own.trained / parts;
+    unit.trained_count += own.trained_count / parts;
+    if (is_sharded) unit.sharded += own.plain;
+    if (is_sharded) unit.reduced += own.trained;
+    if (!is_sharded && narrowing_ < 1) unit.cast += own.plain * narrowing_;
   }
 
-  [[nodiscard]] Unit dense_unit(std::int64_t bytes) const {
+  [[nodiscard]] Unit dense_unit(std::int64_t bytes, double adapted_width) const {
     Unit unit;
-    add_weights(as_double(bytes) / as_double(dims_.tp), workload_.shard_dense, dims_.dp * dims_.cp,
-                unit);
+    const double tp = as_double(dims_.tp);
+    add_weights(holding_of(model_, workload_, as_double(bytes) / tp, adapted_width / tp, false),
+                workload_.shard_dense, dims_.dp * dims_.cp, unit);
     return unit;
   }
 
   [[nodiscard]] Unit layer_unit(const SizedLayer& layer, const ExpertShare& experts) const {
-    Unit unit = dense_unit(layer.dense_bytes);
-    add_weights(experts.bytes, workload_.shard_experts, dims_.stage_size() / dims_.ep, unit);
     const Widths& widths = layer.widths;
+    Unit unit = dense_unit(layer.dense_bytes, widths.inputs + widths.outputs);
+    add_weights(holding_of(model_, workload_, experts.bytes, experts.adapted_width, true),
+                workload_.shard_experts, dims_.stage_size() / dims_.ep, unit);
     const double wide = std::max(kFloatBytes, bytes_);
     const double length =
         as_double(workload_.sequence_length.value_or(workload_.tokens * dims_.tp));
@@ -129,6 +157,14 @@ class Step {
     const double attention = scores * (workload_.inference ? wide + 2 * bytes_ : 2 * wide);
     unit.passing = std::max({dense, attention, experts.passing + experts.buffers}) +
                    unit.input * (workload_.inference ? 3 : 1);
+    if (workload_.lora_rank > 0 && bytes_ < wide) unit.kept += tokens_ * widths.inputs * wide;
+    if (!workload_.expert_format.empty()) {
+      unit.working = experts.bytes * narrowing_;
+    } else if (workload_.lora_rank > 0) {
+      // PEFT adds an adapter to a stacked weight. The sum is kept, and gets a gradient.
+      unit.working = experts.stacked_bytes;
+      unit.kept += experts.stacked_bytes;
+    }
     return unit;
   }
 
@@ -157,7 +193,7 @@ class Step {
                    as_double(model_.dimensions.cached_width) * bytes_;
     for (std::size_t i = 0; i < layers_.size(); ++i) {
       now.buffers = layers_[i].passing;
-      now.gathered = gathered_forward(i) + layers_[i].cast;
+      now.gathered = gathered_forward(i) + layers_[i].cast + layers_[i].working;
       reach("forward", now);
     }
     now.buffers = layers_.back().input;
@@ -166,14 +202,21 @@ class Step {
     reach("logits", now);
   }
 
+  [[nodiscard]] double optimizer_state() const {
+    if (workload_.optimizer == "adamw-8bit") {
+      return kEightBitStateBytes * sum_with_ends(&Unit::trained_count);
+    }
+    return (workload_.optimizer == "sgd" ? 1 : 2) * sum_with_ends(&Unit::trained);
+  }
+
   void train() {
-    const double weights = at_rest_.weights;
+    const double trained = sum_with_ends(&Unit::trained);
     const bool has_gradients = workload_.accumulate || dims_.pp > 1;
     const auto stored = workload_.recompute ? &Unit::input : &Unit::kept;
     const double one_batch = sum(stored) + head_.kept;
     Memory now = at_rest_;
-    now.optimizer = workload_.optimizer == "sgd" ? weights : 2 * weights;
-    now.gradients = has_gradients ? weights : 0;
+    now.optimizer = optimizer_state();
+    now.gradients = has_gradients ? trained : 0;
     now.activations = batches_ * one_batch;
     now.logits = logit_count() * kLogitCopies * std::max(kFloatBytes, bytes_);
     double casts = batches_ * sum(&Unit::cast);
@@ -182,34 +225,34 @@ class Step {
 
     now.logits = 0;
     now.activations -= head_.kept;
-    if (!has_gradients) now.gradients += head_.held;
+    if (!has_gradients) now.gradients += head_.trained;
     double reducing = 0;  // FSDP2's copy of the last layer's gradients.
     for (std::size_t i = layers_.size(); i-- > 0;) {
       const Unit& layer = layers_[i];
       const double next = i > 0 ? layers_[i - 1].sharded : 0;
-      const double others = outer_gathered() + (head_.sharded + next) * narrowing_ + reducing +
+      const double others = outer_gathered() + (head_.reduced + next) * narrowing_ + reducing +
                             (workload_.recompute ? layer.cast : casts);
       // A layer starts with all that it kept, and ends with all its gradients.
       Memory start = now;
       if (workload_.recompute) start.activations += layer.kept;
       start.buffers = layer.passing;
-      start.gathered = others + 2 * layer.sharded * narrowing_;
-      start.gradients += layer.held;
+      start.gathered = others + 2 * layer.sharded * narrowing_ + layer.working;
+      start.gradients += layer.trained;
       reach("backward", start);
       now.activations -= layer.*stored;
-      if (!has_gradients) now.gradients += layer.held;
-      now.gathered = others + layer.sharded * (narrowing_ + 1) - reducing;
+      if (!has_gradients) now.gradients += layer.trained;
+      now.gathered = others + layer.sharded * narrowing_ + layer.reduced - reducing;
       reach("backward", now);
       casts -= layer.cast;
-      reducing = layer.sharded;
+      reducing = layer.reduced;
     }
-    now.gradients = weights;
-    now.gathered = (embedding_.sharded + head_.sharded) * (narrowing_ + 1) + reducing;
+    now.gradients = trained;
+    now.gathered = outer_gathered() + embedding_.reduced + head_.reduced + reducing;
     reach("backward", now);
 
     now.activations = now.gathered = 0;
     // Without fusing, AdamW takes the root of its whole second moment at once.
-    if (workload_.optimizer == "adamw") now.optimizer += weights;
+    if (workload_.optimizer == "adamw") now.optimizer += trained;
     reach("optimizer", now);
   }
 
@@ -248,6 +291,29 @@ double compute_bytes(const ModelSizes& model, const Workload& workload) {
   return workload.mixed ? kHalfBytes : as_double(model.element_bytes);
 }
 
+Holding holding_of(const ModelSizes& model, const Workload& workload, double bytes,
+                   double adapted_width, bool is_experts) {
+  const double each = as_double(model.element_bytes);
+  const bool is_quantised = is_experts && !workload.expert_format.empty();
+  Holding own;
+  if (is_quantised) {
+    own.quantised = bytes / each * quantised_element_bytes(workload.expert_format);
+  } else {
+    own.plain = bytes;
+  }
+  if (workload.lora_rank > 0) {
+    // PEFT keeps adapters in float32. With them turned off, the model is its own reference.
+    own.trained_count = adapted_width * as_double(workload.lora_rank);
+    own.trained = own.trained_count * std::max(kFloatBytes, each);
+    own.plain += own.trained;
+    return own;
+  }
+  if (workload.reference_model) own.reference = own.plain + own.quantised;
+  own.trained = own.plain;
+  own.trained_count = own.plain / each;
+  return own;
+}
+
 void add_activations(const ModelSizes& model, const SizedBlock& sized, const Workload& workload,
                      double rows, ExpertShare& share) {
   // Autocast does not reach torch's grouped matrix product.
@@ -259,7 +325,11 @@ void add_activations(const ModelSizes& model, const SizedBlock& sized, const Wor
   // These are fitted to transformers' grouped experts behind the exchange.
   const double passing = workload.inference ? 4 * width + 1.25 * sized.inner_width
                                             : 2 * width + std::max(width, sized.inner_width / 3);
-  share.passing = std::max(share.passing, rows * bytes * passing);
+  // Many routers give float32 weights. Then two gradients of the rows have that dtype, and one is
+  // cast back.
+  const bool is_widened = bytes < kFloatBytes && !workload.inference;
+  const double widened = is_widened ? width * (2 * kFloatBytes - bytes) : 0;
+  share.passing = std::max(share.passing, rows * (bytes * passing + widened));
 }
 
 StageMemory stage_memory(const ModelSizes& model, const ParallelDims& dims,

@@ -84,23 +84,27 @@ std::string planning_json(const Planning& planning) {
     at_peak[std::string(name)] = whole_bytes(bytes);
   }
   Json document = plan_document(planning.plan);
-  document["prediction"] = {{"tokens", workload.tokens},
-                            {"gpus_per_node", workload.gpus_per_node},
-                            {"memory", or_null(workload.memory)},
-                            {"inference", workload.inference},
-                            {"shard_dense", workload.shard_dense},
-                            {"shard_experts", workload.shard_experts},
-                            {"mixed_precision", workload.mixed},
-                            {"recompute", workload.recompute ? "full" : "none"},
-                            {"optimizer", workload.optimizer},
-                            {"accumulate", workload.accumulate},
-                            {"attention", workload.eager_attention ? "eager" : "fused"},
-                            {"sequence_length", or_null(workload.sequence_length)},
-                            {"cached_tokens", or_null(workload.cached_tokens)},
-                            {"peak", own.peak()},
-                            {"at_peak", std::move(at_peak)},
-                            {"weights_by_rank", own.weights_by_rank},
-                            {"ranking", std::move(ranking)}};
+  document["prediction"] = {
+      {"tokens", workload.tokens},
+      {"gpus_per_node", workload.gpus_per_node},
+      {"memory", or_null(workload.memory)},
+      {"inference", workload.inference},
+      {"shard_dense", workload.shard_dense},
+      {"shard_experts", workload.shard_experts},
+      {"mixed_precision", workload.mixed},
+      {"recompute", workload.recompute ? "full" : "none"},
+      {"optimizer", workload.optimizer},
+      {"lora_rank", workload.lora_rank > 0 ? Json(workload.lora_rank) : Json()},
+      {"quantize_experts", workload.expert_format.empty() ? Json() : Json(workload.expert_format)},
+      {"reference_model", workload.reference_model},
+      {"accumulate", workload.accumulate},
+      {"attention", workload.eager_attention ? "eager" : "fused"},
+      {"sequence_length", or_null(workload.sequence_length)},
+      {"cached_tokens", or_null(workload.cached_tokens)},
+      {"peak", own.peak()},
+      {"at_peak", std::move(at_peak)},
+      {"weights_by_rank", own.weights_by_rank},
+      {"ranking", std::move(ranking)}};
   if (planning.balance) {
     document["imbalance"] = {{"before", rounded(planning.balance->before)},
                              {"after", rounded(planning.balance->after)}};

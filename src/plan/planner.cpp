@@ -65,17 +65,18 @@ void check_against_model(const ModelSizes& model, const ParallelDims& dims) {
 
 class Search {
  public:
-  Search(const ModelSizes& model, const LayoutRequest& request, const Workload& workload)
-      : model_(model), request_(request), workload_(workload) {}
+  Search(const ModelSizes& model, const LayoutRequest& request, Workload workload)
+      : model_(model), request_(request), workload_(std::move(workload)) {}
 
   // A row for each possible `ep`, the best first.
-  std::vector<Costs> rows(const std::vector<ParallelDims>& layouts, std::int64_t experts) {
+  std::vector<Costs> rows(const std::vector<ParallelDims>& layouts, const Workload& workload,
+                          std::int64_t experts) {
     std::vector<Costs> found;
     for (ParallelDims dims : layouts) {
       for (const std::int64_t ep : divisors_of(dims.stage_size())) {
         if ((request_.ep && ep != *request_.ep) || listed(model_, ep) > kMostListed) continue;
         dims.ep = ep;
-        found.push_back(estimate_costs(model_, dims, workload_, even_placement(model_, ep)));
+        found.push_back(estimate_costs(model_, dims, workload, even_placement(model_, ep)));
         work_ += listed(model_, ep) + dims.world_size() / std::min(ep, workload_.gpus_per_node);
         if (ep >= experts) break;  // More ranks would only stand idle.
       }
@@ -84,25 +85,45 @@ class Search {
     return found;
   }
 
-  // Tensor and pipeline parallelism cost time that is not counted, so the least that fits is best.
+  // Sharding comes first, since the trainers can run it. Tensor and pipeline parallelism also cost
+  // time that is not counted, so the least that fits is best.
   void widen(Planning& planning) {
+    Workload sharded = workload_;
+    sharded.shard_dense = true;
+    sharded.shard_experts = workload_.expert_format.empty();
+    const bool may_shard =
+        !workload_.inference &&
+        (!workload_.shard_dense || sharded.shard_experts != workload_.shard_experts);
+    const auto fits_sharded = [&](const std::vector<ParallelDims>& layouts) {
+      planning.needs_sharding = may_shard && adopt(layouts, sharded, planning);
+      return planning.needs_sharding;
+    };
+    if (fits_sharded({planning.plan.dims})) return;
     for (const auto& [product, layouts] : wider_layouts(planning.plan.dims)) {
       if (work_ > kMostSearched) break;
-      std::vector<Costs> found = rows(layouts, planning.plan.experts);
-      if (found.empty()) continue;
-      if (found[0].fits == true) {
-        planning.ranking = std::move(found);
-        planning.is_searched = true;
-        planning.nearest.reset();
-        return;
-      }
-      if (!planning.nearest || found[0].peak() < planning.nearest->peak()) {
-        planning.nearest = found[0];
-      }
+      planning.is_searched = adopt(layouts, workload_, planning) || fits_sharded(layouts);
+      if (planning.is_searched) return;
     }
   }
 
  private:
+  // Takes these rows for the plan's if one of them fits.
+  bool adopt(const std::vector<ParallelDims>& layouts, const Workload& workload,
+             Planning& planning) {
+    std::vector<Costs> found = rows(layouts, workload, planning.plan.experts);
+    if (found.empty()) return false;
+    if (found[0].fits == true) {
+      planning.ranking = std::move(found);
+      planning.workload = workload;
+      planning.nearest.reset();
+      return true;
+    }
+    if (!planning.nearest || found[0].peak() < planning.nearest->peak()) {
+      planning.nearest = found[0];
+    }
+    return false;
+  }
+
   // By tp x pp. They take their ranks from dp, and tp stays within a node.
   [[nodiscard]] std::map<std::int64_t, std::vector<ParallelDims>> wider_layouts(
       const ParallelDims& given) const {
@@ -126,7 +147,7 @@ class Search {
 
   const ModelSizes& model_;
   const LayoutRequest& request_;
-  const Workload& workload_;
+  Workload workload_;
   std::int64_t work_ = 0;
 };
 
@@ -173,7 +194,7 @@ auto placements_for(const ParallelDims& dims) {
 
 Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const Workload& workload,
                    const std::optional<Loads>& loads) {
-  Planning planning{{}, workload, {}, {}, false, {}};
+  Planning planning{{}, workload, {}, {}, false, false, {}};
   Plan& plan = planning.plan;
   plan.dims = resolve_layout(request);
   check_against_model(model, plan.dims);
@@ -183,14 +204,14 @@ Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const 
   }
 
   Search search(model, request, workload);
-  planning.ranking = search.rows({plan.dims}, plan.experts);
+  planning.ranking = search.rows({plan.dims}, workload, plan.experts);
   if (planning.ranking[0].fits == false) search.widen(planning);
   plan.dims = planning.ranking[0].dims;
 
   Placements placements = even_placement(model, plan.dims.ep);
   if (loads) {
     planning.balance = balance(model, *loads, plan.dims.ep, placements);
-    planning.ranking[0] = estimate_costs(model, plan.dims, workload, placements);
+    planning.ranking[0] = estimate_costs(model, plan.dims, planning.workload, placements);
   }
   for (std::size_t i = 0; i < model.blocks.size(); ++i) {
     const TreeBlock& block = model.blocks[i].block;

@@ -22,12 +22,12 @@ struct Planning {
   Workload workload;
   std::vector<Costs> ranking;  // The plan's own come first.
   std::optional<Balance> balance;
-  bool is_searched = false;  // Nothing fitted without tensor or pipeline parallelism.
-  std::optional<Costs>
-      nearest;  // If nothing fitted with them either: the least peak that they gave.
+  bool is_searched = false;      // Nothing fitted without tensor or pipeline parallelism.
+  bool needs_sharding = false;   // Or without more sharding than was asked for.
+  std::optional<Costs> nearest;  // If nothing fitted even so: the least peak that was found.
 };
 
-// Chooses `ep` if the request has none, and likewise `tp` and `pp` if nothing fits without them.
+// Chooses `ep` if the request has none, and if nothing fits, sharding and then `tp` and `pp`.
 // Places the experts. Throws Error.
 Planning make_plan(const ModelSizes& model, const LayoutRequest& request, const Workload& workload,
                    const std::optional<Loads>& loads);

@@ -14,9 +14,10 @@ Weight weight_of(const std::string& name, const ParameterRecord& record) {
   return {name, {record.shape.begin(), record.shape.end()}, bytes_of_dtype(record.dtype)};
 }
 
-// The file's keys are in no useful order. This one puts layer 2 before layer 10.
+// An order like a decoder's: the embedding, layer 2 before layer 10, and then the rest.
 std::string sort_key(std::string_view name) {
-  std::string key;
+  const bool is_embedding = name.find("emb") != std::string_view::npos;
+  std::string key = std::ranges::any_of(name, is_digit) ? "1" : is_embedding ? "0" : "2";
   for (std::size_t at = 0; at < name.size();) {
     const std::size_t end = std::min(name.find_first_not_of("0123456789", at), name.size());
     if (end > at) key += static_cast<char>(end - at);
@@ -24,6 +25,21 @@ std::string sort_key(std::string_view name) {
     at = end + 1;
   }
   return key;
+}
+
+// They are written in the model's order, but a formatter may have sorted the keys since.
+std::vector<Weight> in_model_order(const std::vector<ParameterRecord>& parameters) {
+  std::vector<std::pair<std::string, const ParameterRecord*>> order;
+  const bool is_by_name = std::ranges::is_sorted(parameters, {}, &ParameterRecord::name);
+  order.reserve(parameters.size());
+  for (const ParameterRecord& each : parameters) {
+    order.emplace_back(is_by_name ? sort_key(each.name) : "", &each);
+  }
+  std::ranges::sort(order);
+  std::vector<Weight> weights;
+  weights.reserve(order.size());
+  for (const auto& [key, each] : order) weights.push_back(weight_of(each->name, *each));
+  return weights;
 }
 
 TreeBlock block_of(const BlockRecord& record, const SourceLoader& loader, const Routing& routing) {
@@ -63,21 +79,16 @@ ModelTree recorded_tree(const Records& records, const SourceLoader& loader,
                         const Routing& routing) {
   ModelTree tree;
   std::unordered_set<std::string_view> names;
-  std::vector<std::pair<std::string, Weight>> weights;
-  for (const ParameterRecord& parameter : records.parameters) {
-    names.insert(parameter.name);
-    weights.emplace_back(sort_key(parameter.name), weight_of(parameter.name, parameter));
-  }
+  for (const ParameterRecord& parameter : records.parameters) names.insert(parameter.name);
+  tree.weights = in_model_order(records.parameters);
   for (const BlockRecord& record : records.blocks) {
     tree.blocks.push_back(block_of(record, loader, routing));
-    for (const ParameterRecord& parameter : record.parameters) {
-      const std::string name = dotted(record.name, parameter.name);
-      if (names.contains(name)) continue;
-      weights.emplace_back(sort_key(name), weight_of(name, parameter)).second.is_tied = true;
+    for (Weight& weight : in_model_order(record.parameters)) {
+      weight.name = dotted(record.name, weight.name);
+      weight.is_tied = true;
+      if (!names.contains(weight.name)) tree.weights.push_back(std::move(weight));
     }
   }
-  std::ranges::sort(weights, {}, &std::pair<std::string, Weight>::first);
-  for (auto& entry : weights) tree.weights.push_back(std::move(entry.second));
   return tree;
 }
 

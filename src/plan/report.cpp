@@ -86,6 +86,10 @@ std::string blocks_line(const Plan& plan, bool names_are_real) {
 std::string workload_lines(const Workload& workload) {
   std::vector<std::string> parts{workload.inference ? "inference"
                                                     : "training with " + workload.optimizer};
+  if (workload.lora_rank > 0) parts.push_back(concat("LoRA of rank ", workload.lora_rank));
+  if (!workload.expert_format.empty())
+    parts.push_back("frozen experts in " + workload.expert_format);
+  if (workload.reference_model) parts.emplace_back("a reference model");
   if (workload.mixed) parts.emplace_back("mixed precision");
   if (workload.recompute && !workload.inference) parts.emplace_back("recomputation");
   if (workload.accumulate && !workload.inference) parts.emplace_back("accumulation");
@@ -117,13 +121,21 @@ std::string notes(const Planning& planning, const ModelSizes& model) {
       "Memory is that of the fullest rank. Leave room for the allocator, the framework and uneven\n"
       "routing. Traffic is what a rank sends in a step: rows for experts (exchange), and\n",
       workload.inference ? "sharded weights" : "weights' gradients", " (sync).\n");
-  if (!workload.inference && !workload.mixed && model.element_bytes == 2) {
+  if (workload.lora_rank > 0 && workload.reference_model) {
+    text += "The reference model is this one with its adapters off, so it takes no memory.\n";
+  }
+  if (!workload.inference && !workload.mixed && model.element_bytes == 2 &&
+      workload.lora_rank == 0 && workload.optimizer != "adamw-8bit") {
     text += "Weights and optimizer state have 16 bits. For float32 ones, use --precision mixed.\n";
   }
   if (std::ranges::any_of(model.layers, &SizedLayer::is_recurrent)) {
     text += "Layers with convolutions are counted by their projections, without their own state.\n";
   }
+  if (planning.needs_sharding) text += concat("It ", sharding_text(planning), ".\n");
   if (planning.is_searched) text += "Nothing fits with less tensor or pipeline parallelism.\n";
+  if (!workload.inference && plan.dims.tp * plan.dims.pp > 1) {
+    text += "The trainers run neither tp nor pp, so this takes a training loop of your own.\n";
+  }
   if (plan.dims.tp > 1) text += "Tensor parallelism is taken to divide all dense weights evenly.\n";
   if (plan.dims.tp * plan.dims.cp * plan.dims.pp > 1) {
     text += "The traffic of tensor, context and pipeline parallelism is left out.\n";
@@ -188,13 +200,20 @@ std::string planning_text(const Planning& planning, const ModelSizes& model, boo
   return concat(text, '\n', table(planning), '\n', notes(planning, model));
 }
 
+std::string sharding_text(const Planning& planning) {
+  return concat("fits only with --shard-dense",
+                planning.workload.shard_experts ? " --shard-experts" : "",
+                ", so train with FSDP2 or epweave.fully_shard");
+}
+
 std::string shortfall_text(const Planning& planning) {
   const Costs& own = planning.ranking[0];
   std::string text = concat("with ep ", own.dims.ep, ", a rank needs ", format_bytes(own.peak()),
                             " and has ", format_bytes(*planning.workload.memory));
   if (const auto& nearest = planning.nearest; nearest && nearest->peak() < own.peak()) {
-    text += concat("; with pp ", nearest->dims.pp, ", tp ", nearest->dims.tp, " and ep ",
-                   nearest->dims.ep, " it still needs ", format_bytes(nearest->peak()));
+    text += concat("; with ", nearest->is_sharded ? "sharding, " : "", "pp ", nearest->dims.pp,
+                   ", tp ", nearest->dims.tp, " and ep ", nearest->dims.ep, " it still needs ",
+                   format_bytes(nearest->peak()));
   }
   return text;
 }

@@ -14,6 +14,9 @@ std::string planning_text(const Planning& planning, const ModelSizes& model, boo
 // Why the plan does not fit.
 std::string shortfall_text(const Planning& planning);
 
+// "fits only with ...", for a plan that needs sharding.
+std::string sharding_text(const Planning& planning);
+
 std::string format_bytes(std::int64_t bytes);
 // "80GiB", "1.5 TB" or a plain number of bytes.
 std::optional<std::int64_t> parse_bytes(std::string_view text);

@@ -135,6 +135,11 @@ class Sizer {
     is_expert_[position] = true;
     sizes_.expert_parameters += elements;
     sizes_.element_bytes = bytes_of(weight);
+    if (first == 0 && is_matrix && elements > 0) {
+      const std::int64_t columns = weight.shape.back();
+      const std::int64_t rows = elements / count / columns;
+      sized.adapted_width += static_cast<double>(rows + columns);
+    }
     for (std::size_t e = first; e < end; ++e)
       sized.expert_bytes[e] += elements / count * bytes_of(weight);
   }
@@ -234,6 +239,7 @@ class Sizer {
                            runs[0] == 0 ? "" : ": the block's sets of experts differ"));
       }
       sized.runs = runs;
+      sized.is_stacked = !is_listed;
       sized.block.experts.push_back(attribute);
       // A set that is one linear map, of (experts, out, in), changes the width of its rows.
       const bool is_linear = !is_listed && block.experts.size() > 1 && weights.size() == 1 &&

@@ -17,6 +17,9 @@ struct SizedBlock {
   std::int64_t width_out = 0;
   std::int64_t width_back = 0;
   double inner_width = 0;  // What an expert keeps of a row between its projections.
+  // The rows and columns of one expert's matrices, added up. An adapter has its rank times as many.
+  double adapted_width = 0;
+  bool is_stacked = false;
   std::int64_t layer = 0;
 };
 

@@ -35,6 +35,7 @@ Widths layer_widths(const std::vector<const Weight*>& weights, std::int64_t hidd
   // A projection into the stream keeps its input. Any other one's output is kept by what follows.
   std::map<std::string_view, std::vector<double>> sides_by_module;
   std::map<std::string_view, std::int64_t> outputs;
+  Widths widths;
   for (const Weight* weight : weights) {
     const std::vector<std::int64_t>& shape = weight->shape;
     if (shape.size() < 2 || weight->name.find("embed") != std::string::npos) continue;
@@ -42,8 +43,10 @@ Widths layer_widths(const std::vector<const Weight*>& weights, std::int64_t hidd
     sides_by_module[before_last('.', before_last('.', weight->name))].push_back(
         static_cast<double>(side));
     outputs[stem_of(*weight)] = shape[0];
+    if (shape.size() != 2) continue;
+    widths.inputs += static_cast<double>(shape[1]);
+    widths.outputs += static_cast<double>(shape[0]);
   }
-  Widths widths;
   for (const auto& [module, sides] : sides_by_module) {
     const double inner = inner_width(sides, false);
     widths.inner += inner;

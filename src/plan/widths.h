@@ -14,6 +14,8 @@ struct Widths {
   double inner = 0;          // Lies between projections. Tensor parallelism divides it.
   double inner_normed = 0;   // The part of that which goes through a norm.
   double widest = 0;         // The `inner` of the widest module.
+  double inputs = 0;         // Of all the projections, which is what their adapters keep.
+  double outputs = 0;
 };
 
 // `weights` are a layer's, without its routed experts.

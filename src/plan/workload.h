@@ -14,6 +14,9 @@ struct Workload {
   std::int64_t gpus_per_node = 8;
   std::optional<std::int64_t> memory;
   std::string optimizer = "adamw";
+  std::string expert_format;   // What frozen experts are quantised to, if anything.
+  std::int64_t lora_rank = 0;  // If there is one, only adapters are trained.
+  bool reference_model = false;
   bool inference = false;
   bool shard_dense = false;    // As FSDP2 does, over dp x cp.
   bool shard_experts = false;  // Likewise, over their replicas.

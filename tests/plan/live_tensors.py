@@ -8,6 +8,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from epweave._sharding.tensor import ShardedTensor
+
 
 class _LiveTensors(TorchDispatchMode):
     """Counts each storage that an operator gives, for as long as it lives."""
@@ -19,13 +21,16 @@ class _LiveTensors(TorchDispatchMode):
         self._total = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if ShardedTensor in types:
+            return NotImplemented  # So that the operators that it runs on its part are seen.
         result = function(*args, **(kwargs or {}))
         self.see([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
         return result
 
     def see(self, values):
         for value in values:
-            tensor = value._local_tensor if isinstance(value, DTensor) else value
+            tensor = value.memory.local if isinstance(value, ShardedTensor) else value
+            tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
                 self.count(tensor.untyped_storage())
 

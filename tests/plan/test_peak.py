@@ -41,18 +41,33 @@ def _measure(folder, plan):
     config = transformers.AutoConfig.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_config(config)
     model = epweave.parallelize(model.float() if workload["mixed_precision"] else model, plan=plan)
+    reference = None
+    if workload["reference_model"]:
+        reference = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+        epweave.parallelize(reference.eval(), plan=plan)
+    if workload["lora_rank"]:
+        model = _with_adapters(model, workload["lora_rank"])
     torch.manual_seed(dist.get_rank())
     ids = torch.randint(1, config.vocab_size, (workload["tokens"] // LENGTH, LENGTH))
     if workload["inference"]:
         step, state = torch.no_grad()(lambda ids: model.eval()(ids, use_cache=True)), {}
     else:
-        step, state = _training(model, workload)
+        step, state = _training(model, reference, workload)
     step(ids[:1, :8])  # The first step makes the optimizer's state, and probes the experts.
     moments = [tensor for own in state.values() for tensor in own.values()]
-    return peak_of(lambda: step(ids), [*model.parameters(), *model.buffers(), *moments])
+    both = torch.nn.ModuleList([model, reference])
+    return peak_of(lambda: step(ids), [*both.parameters(), *both.buffers(), *moments])
 
 
-def _training(model, workload):
+def _with_adapters(model, rank):
+    import peft
+
+    stacked = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", target_parameters=stacked)
+    return peft.get_peft_model(model, config).train()
+
+
+def _training(model, reference, workload):
     autocast = workload["mixed_precision"] and not workload["shard_dense"]
     if workload["recompute"] == "full":
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -63,6 +78,10 @@ def _training(model, workload):
         epweave.fully_shard(model, mp_policy=MixedPrecisionPolicy(*dtypes))
     if workload["optimizer"] == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9)
+    elif workload["optimizer"] == "adamw-8bit":
+        import bitsandbytes
+
+        optimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), 1e-6)
     else:
         # On a GPU, `foreach` is the default.
         kind = {"adamw": "foreach", "adamw-fused": "fused"}[workload["optimizer"]]
@@ -70,6 +89,8 @@ def _training(model, workload):
 
     def step(ids):
         for _ in range(1 + workload["accumulate"]):
+            if reference is not None:
+                reference(ids, use_cache=False)
             with torch.autocast("cpu", enabled=autocast):
                 loss = model(ids, labels=ids, use_cache=False).loss
             loss.backward()
@@ -120,6 +141,16 @@ def test_inference(check, family):
         ("deepseek_v3", "--tokens 512 --precision mixed", {}),
         ("qwen3_moe", f"--tokens 128 {_SHARDED} --optimizer adamw-fused --ep 1", {}),
         ("mixtral", f"--tokens 256 {_SHARDED} --precision mixed", {"vocab_size": 4096}),
+        ("mixtral", "--tokens 256 --reference-model --recompute full", {}),
+        (
+            "qwen3_moe",
+            "--tokens 512 --optimizer adamw-8bit --recompute full",
+            {"dtype": "bfloat16"},
+        ),
+        ("mixtral", "--tokens 128 --lora-rank 8", {}),
+        ("qwen3_moe", "--tokens 512 --lora-rank 16", {"dtype": "bfloat16"}),
+        ("deepseek_v3", "--tokens 512 --lora-rank 8 --recompute full", {"dtype": "bfloat16"}),
+        ("gpt_oss", f"--tokens 256 --lora-rank 8 {_SHARDED}", {}),
     ],
     ids=str,
 )

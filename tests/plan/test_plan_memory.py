@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import struct
+import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +15,8 @@ QWEN3_235B |= {"hidden_size": 4096, "num_hidden_layers": 94, "vocab_size": 15193
 QWEN3_235B |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
 QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
 QWEN3_235B |= {"torch_dtype": "bfloat16"}
+QWEN3_30B = QWEN3_235B | {"hidden_size": 2048, "num_hidden_layers": 48}
+QWEN3_30B |= {"num_attention_heads": 32, "moe_intermediate_size": 768}
 
 
 @pytest.fixture
@@ -55,8 +60,7 @@ def test_the_cache_grows_with_its_tokens(hub_folder, plan):
 
 
 def test_tp_and_pp_are_searched_when_nothing_fits(hub_folder, plan, run_epweave):
-    flags = [hub_folder(QWEN3_235B), "--world-size", 128, "--recompute", "full"]
-    flags += ["--memory", "80GiB"]
+    flags = [hub_folder(QWEN3_235B), "--world-size", 128, "--inference", "--memory", "14GiB"]
 
     def fits(tp, pp):
         words = map(str, [*flags, "--tp", tp, "--pp", pp])
@@ -65,16 +69,93 @@ def test_tp_and_pp_are_searched_when_nothing_fits(hub_folder, plan, run_epweave)
     planned = plan(*flags)
     tp, pp = (planned["parallel_dims"][key] for key in ("tp_size", "pp_size"))
     assert tp * pp > 1
-    assert planned["prediction"]["peak"] <= 80 * GIB
+    assert planned["prediction"]["peak"] <= 14 * GIB
     assert planned == plan(*flags, "--tp", tp, "--pp", pp) | {"prediction": planned["prediction"]}
     assert not any(fits(t, p) for t in (1, 2, 4) for p in (1, 2, 4) if t * p < tp * pp)
     assert plan(*flags, "--tp", 1)["parallel_dims"]["tp_size"] == 1
     assert plan(*flags, "--pp", 1)["parallel_dims"]["pp_size"] == 1
 
-    done = run_epweave("plan", *map(str, flags), "--memory", "8GiB")
+    done = run_epweave("plan", *map(str, flags), "--memory", "1GiB")
     assert done.returncode == 2
     assert b"EP521: nothing fits" in done.stderr
     assert b"it still needs" in done.stderr
+
+
+def test_sharding_is_tried_before_a_pipeline(hub_folder, plan, run_epweave):
+    flags = [hub_folder(QWEN3_30B), "--world-size=8", "--memory=40GiB", "--recompute=full"]
+    planned = plan(*flags)
+    assert planned == plan(*flags, "--shard-dense", "--shard-experts")
+    assert (planned["parallel_dims"]["dp_size"], planned["prediction"]["shard_dense"]) == (8, True)
+    advice = b"fits only with --shard-dense --shard-experts"
+    assert advice in run_epweave("plan", *flags).stdout
+    assert advice in run_epweave("plan", *flags, "--json").stderr
+    assert not plan(*flags, "--memory=80GiB")["prediction"]["shard_dense"]
+    hub_folder(QWEN3_235B)
+    both = plan(*flags, "--world-size=128", "--memory=80GiB", "--tokens=32768")
+    assert (both["parallel_dims"]["pp_size"], both["prediction"]["shard_dense"]) == (4, True)
+
+
+def test_lora_trains_only_adapters(hub_folder, plan):
+    flags = [hub_folder(QWEN3_30B), "--world-size", 8, "--recompute", "full", "--lora-rank", 16]
+    prediction = plan(*flags, "--memory", "24GiB")["prediction"]
+    assert 18 * GIB < prediction["peak"] < 20 * GIB
+    row = prediction["ranking"][0]
+    assert (row["ep_size"], prediction["shard_dense"]) == (8, False)
+    attention = 2 * (2048 + 4096) + 2 * (2048 + 512)
+    widths = attention + (2048 + 128) + 16 * ((2048 + 1536) + (768 + 2048))
+    assert row["gradients"] == 4 * 16 * 48 * widths
+    # With its adapters off, the model is its own reference.
+    assert plan(*flags, "--reference-model")["prediction"]["peak"] == prediction["peak"]
+
+
+def test_a_reference_model_and_eight_bit_moments(hub_folder, plan):
+    def row(*flags):
+        return plan(hub_folder(QWEN3_30B), "--ep", 8, *flags)["prediction"]["ranking"][0]
+
+    plain, both = row(), row("--reference-model", "--optimizer", "adamw-8bit")
+    assert (both["weights"], both["gradients"]) == (2 * plain["weights"], plain["gradients"])
+    assert both["optimizer"] == pytest.approx(plain["weights"] / 2 * (2 + 8 / 256))
+
+
+@pytest.mark.parametrize(
+    ("method", "words", "bits"),
+    [(None, [], 4.5), ("mxfp4", [], 4.25), ("fp8", [], 8), ("fp8", ["nf4"], 4.5)],
+)
+def test_quantised_experts_are_frozen(hub_folder, run_epweave, method, words, bits):
+    config = QWEN3_30B | ({"quantization_config": {"quant_method": method}} if method else {})
+    done = run_epweave("plan", hub_folder(config), "--quantize-experts", *words, "--ep=8", "--json")
+    assert (done.returncode, done.stderr) == (0, b"")
+    planned = json.loads(done.stdout)
+    counts, row = planned["parameters"], planned["prediction"]["ranking"][0]
+    assert row["gradients"] == 2 * (counts["total"] - counts["expert"])
+    assert row["weights"] - row["gradients"] == pytest.approx(counts["expert"] * bits / 64, 0.001)
+
+
+def test_a_name_on_the_hub_is_found_in_the_cache(plan, refusal, repository, tmp_path, monkeypatch):
+    page = (repository / "docs/planning.md").read_text().replace("\\\n", "")
+    download, command = re.search(r"(hf download .*)\nepweave plan (.*)", page).groups()
+    name, *flags = command.split()
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert f"`{download}`" in refusal("plan", name, *flags)
+    model = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+    for revision, config in [("0" * 40, QWEN3_235B), ("1" * 40, QWEN3_30B)]:
+        (model / "snapshots" / revision).mkdir(parents=True)
+        (model / revision).write_text(json.dumps(config))
+        (model / "snapshots" / revision / "config.json").symlink_to(f"../../{revision}")
+    (model / "refs").mkdir()
+    (model / "refs/main").write_text("1" * 40)
+    assert plan(name, *flags) == plan(model / "snapshots" / ("1" * 40), *flags)
+
+
+def test_records_give_the_same_peak_in_any_order(hub_folder, plan):
+    config = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+    folder = hub_folder(config | {"num_hidden_layers": 12, "dtype": "bfloat16"})
+    records = folder / "records.json"
+    subprocess.run([sys.executable, "-m", "epweave", "record", folder, "-o", records], check=True)
+    flags = [folder, "--world-size", 64, "--pp", 2, "--shard-dense", "--recompute", "full"]
+    assert plan(*flags, "--records", records) == plan(*flags)
+    records.write_text(json.dumps(json.loads(records.read_text()), sort_keys=True))
+    assert plan(*flags, "--records", records) == plan(*flags)
 
 
 @pytest.mark.parametrize(("heads", "shared", "tp"), [(64, 4, 3), (64, 4, 128), (48, 6, 4)])

@@ -41,7 +41,6 @@ std::vector<ParameterRecord> parameters_of(const JsonField& owner) {
     for (const JsonField& size : entry["shape"].items()) shape.push_back(size.integer());
     parameters.push_back({name, std::move(shape), entry["dtype"].string()});
   }
-  std::ranges::sort(parameters, {}, &ParameterRecord::name);
   return parameters;
 }
 

@@ -70,6 +70,13 @@ void declare_option(CLI::App& app, const Option& option) {
       ->take_last();
 }
 
+void add_implied_value(const Option& option, std::vector<std::string>& arguments) {
+  for (std::size_t i = 0; i < arguments.size() && arguments[i] != "--"; ++i) {
+    const bool is_bare = i + 1 == arguments.size() || arguments[i + 1].starts_with('-');
+    if (arguments[i] == option.names && is_bare) arguments[i] += '=' + option.implied;
+  }
+}
+
 // Operands are CLI11's leftovers, since as positionals it would read "[a,b]" as a list of two.
 std::vector<std::string> operands_of(const CLI::App& app) {
   std::vector<std::string> operands = app.remaining();
@@ -101,7 +108,10 @@ int run_command_line(const std::vector<Command>& commands, std::vector<std::stri
     declared.group("Commands")->footer(command.details);
     declared.formatter(
         std::make_shared<HelpFormatter>(concat(command.name, " [OPTIONS] ", command.operands)));
-    for (const Option& option : command.options) declare_option(declared, option);
+    for (const Option& option : command.options) {
+      declare_option(declared, option);
+      if (!option.implied.empty()) add_implied_value(option, arguments);
+    }
   }
   for (const auto& [name, summary] : kPythonCommands) {
     if (!arguments.empty() && arguments[0] == name) hand_over_to_python(arguments);

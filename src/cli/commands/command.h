@@ -20,6 +20,7 @@ struct Option {
   std::string help;
   std::string value_name = {};
   std::vector<std::string> choices = {};
+  std::string implied = {};  // The value, if none follows the name.
 };
 
 struct Command {

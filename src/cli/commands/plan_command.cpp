@@ -1,3 +1,5 @@
+#include <re2/re2.h>
+
 #include "cli/commands/command.h"
 #include "cli/io/console.h"
 #include "cli/io/disk.h"
@@ -5,6 +7,7 @@
 #include "cli/io/paths.h"
 #include "cli/output/message.h"
 #include "cli/planning/input_files.h"
+#include "cli/planning/installed_package.h"
 #include "cli/planning/model_folder.h"
 #include "contract/error.h"
 #include "plan/plan_json.h"
@@ -48,11 +51,14 @@ Workload workload_of(const ParallelSettings& parallel) {
   workload.mixed = parallel.precision == "mixed";
   workload.recompute = parallel.recompute == "full";
   if (!parallel.optimizer.empty()) workload.optimizer = parallel.optimizer;
+  workload.lora_rank = parallel.lora_rank.value_or(0);
+  workload.reference_model = parallel.reference_model;
   workload.sequence_length = parallel.sequence_length;
   workload.cached_tokens = parallel.cached_tokens;
   for (const auto& [flag, count] : {std::pair("--tokens", parallel.tokens),
                                     {"--sequence-length", parallel.sequence_length},
-                                    {"--cached-tokens", parallel.cached_tokens}}) {
+                                    {"--cached-tokens", parallel.cached_tokens},
+                                    {"--lora-rank", parallel.lora_rank}}) {
     if (count && (*count < 1 || *count > kMostTokens)) {
       throw UsageError(concat(flag, " must be from 1 to ", kMostTokens));
     }
@@ -83,7 +89,19 @@ std::string dtype_of_weights(const ParallelSettings& parallel) {
 std::string model_folder(const std::vector<std::string>& operands) {
   if (operands.size() != 1) throw UsageError("name one MODEL_DIR, the folder that has config.json");
   if (kind_of(operands[0]) == FileKind::kFolder) return as_folder(operands[0]);
-  throw Error(codes::kMissingPath, "there is no such folder", operands[0]);
+  const std::string& name = operands[0];
+  static const RE2 hub_name(R"(\w[\w.-]*/\w[\w.-]*)");
+  if (!RE2::FullMatch(name, hub_name))
+    throw Error(codes::kMissingPath, "there is no such folder", name);
+  if (const std::string config = cached_config(name); !config.empty()) {
+    return std::string(folder_of(config));
+  }
+  throw Error(
+      codes::kMissingPath,
+      concat(
+          "there is no such folder, and python3's huggingface_hub has no such model in its cache; ",
+          "for a model on the Hub, run `hf download ", name, " config.json` first"),
+      name);
 }
 
 int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
@@ -99,8 +117,10 @@ int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
   resolve_layout(layout);  // Before the slower work.
 
   flags.model.dtype = dtype_of_weights(parallel);
+  flags.model.expert_format = parallel.quantize_experts;
   const LoadedModel model = load_model(flags.model, projects);
   for (const Message& warning : model.warnings) print_message(warning.path, warning.finding);
+  workload.expert_format = model.expert_format;
   workload.eager_attention =
       parallel.attention.empty() ? model.has_only_eager_attention : parallel.attention == "eager";
   if (!model.has_source) {
@@ -122,6 +142,11 @@ int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
     return make_plan(model.sizes, layout, workload, loads);
   });
   if (!flags.json) Console(stdout).write(planning_text(planning, model.sizes, model.has_source));
+  if (flags.json && planning.needs_sharding) {
+    print_message(
+        "",
+        {Severity::kWarning, codes::kDoesNotFit, {}, {}, "the model " + sharding_text(planning)});
+  }
   if (planning.ranking[0].fits == false) {
     print_message("", {layout.ep ? Severity::kWarning : Severity::kError,
                        codes::kDoesNotFit,
@@ -150,9 +175,9 @@ Command plan_command() {
   command.summary = "Choose a parallel layout for a model, and write it as a plan";
   command.details =
       "Reads config.json, the model's source and any safetensors headers. It runs none of the\n"
-      "model's code and loads no weights. The options from --world-size to --shard-experts may "
-      "also\n"
-      "be set under [tool.epweave.parallel].\n\nExit code: 0 done, 2 error.";
+      "model's code and loads no weights. MODEL_DIR may also be the name of a model in the Hub's\n"
+      "local cache. The options from --world-size to --shard-experts may also be set under\n"
+      "[tool.epweave.parallel].\n\nExit code: 0 done, 2 error.";
   command.options = {
       {"--source", &flags->model.source,
        "The model's file or folder, or another transformers package", "PATH"},
@@ -182,6 +207,13 @@ Command plan_command() {
        planning_choices("recompute")},
       {"--optimizer", &parallel.optimizer, "The optimizer (adamw)", "NAME",
        planning_choices("optimizer")},
+      {"--lora-rank", &parallel.lora_rank,
+       "Train only adapters, on the experts and all linear layers", "R"},
+      {"--quantize-experts", &parallel.quantize_experts,
+       "Experts are frozen and quantised (auto: as the checkpoint is, or nf4)", "[FORMAT]",
+       planning_choices("quantize_experts"), "auto"},
+      {"--reference-model", &parallel.reference_model,
+       "There is also a frozen copy, as in DPO and GRPO"},
       {"--attention", &parallel.attention, "The kind of kernel (fused, if the model has it)",
        "KIND", planning_choices("attention")},
       {"--accumulate", &parallel.accumulate, "Gradients are accumulated over several passes"},

@@ -6,6 +6,7 @@
 
 #include "cli/build/records_file.h"
 #include "cli/io/disk.h"
+#include "cli/io/exit.h"
 #include "cli/io/paths.h"
 #include "cli/planning/input_files.h"
 #include "cli/planning/installed_package.h"
@@ -119,12 +120,18 @@ ModelTree from_source(const JsonField& config, ModelSource source, const ModelKe
   return trace_model(config, source, keys);
 }
 
-ModelTree from_records(const std::string& path, const JsonField& config, const ModelKeys& keys,
-                       Projects& projects) {
+ModelTree from_records(const std::string& path, const JsonField& given_config,
+                       const ModelKeys& keys, Projects& projects) {
   const auto records = std::make_shared<const Records>(read_records(path));
   SourceCache cache(projects, {.records = records});
+  const JsonField document = parse_json(read_whole_file(path), codes::kBadRecords);
+  const JsonField config = document.find("config").value_or(given_config);
+  about_file(path, [&] { keys.check(config); });
   ModelTree tree = recorded_tree(*records, cache.loader(), routing_of(config, keys));
   complete_from_config(config, keys, tree);
+  if (const auto eager = document.find("only_eager_attention")) {
+    tree.has_only_eager_attention = about_file(path, [&] { return eager->boolean(); });
+  }
   return tree;
 }
 
@@ -162,6 +169,21 @@ std::string configured_dtype(const JsonField& config, const ModelKeys& keys) {
   return {};
 }
 
+std::string expert_format(const std::string& asked, const JsonField& config,
+                          const ModelKeys& keys) {
+  if (asked != "auto") return asked;
+  for (const JsonField& scope : keys.scopes(config)) {
+    const auto settings = scope.find("quantization_config");
+    const auto method = settings ? settings->find("quant_method") : std::nullopt;
+    if (!method || method->string() == "bitsandbytes") continue;
+    if (is_one_of(method->string(), {"mxfp4", "fp8"})) return method->string();
+    throw UsageError(
+        concat("the checkpoint is quantised by `", method->string(),
+               "`, which the planner does not know; give --quantize-experts a format"));
+  }
+  return "nf4";
+}
+
 // Gives the tree what the checkpoint and the flags say. Returns the bytes of any other element.
 std::int64_t apply_dtypes(const ModelInputs& inputs, const JsonField& config, const ModelKeys& keys,
                           ModelTree& tree, std::vector<Message>& warnings) {
@@ -174,7 +196,7 @@ std::int64_t apply_dtypes(const ModelInputs& inputs, const JsonField& config, co
   std::string dtype = inputs.dtype.empty() ? configured_dtype(config, keys) : inputs.dtype;
   if (dtype.empty()) dtype = is_packed ? "bfloat16" : "float32";
   // The shapes of a quantised checkpoint are those of packed tensors.
-  if (is_packed) {
+  if (is_packed && inputs.expert_format.empty()) {
     warnings.push_back(
         {inputs.folder,
          {Severity::kWarning,
@@ -182,7 +204,7 @@ std::int64_t apply_dtypes(const ModelInputs& inputs, const JsonField& config, co
           {},
           {},
           concat("the checkpoint is quantised; the plan is for its weights loaded as ", dtype)}});
-  } else {
+  } else if (!is_packed) {
     for (Finding& finding : apply_checkpoint(tensors, tree)) {
       warnings.push_back({inputs.folder, std::move(finding)});
     }
@@ -211,6 +233,7 @@ LoadedModel load(const ModelInputs& inputs, const std::string& config_path, Proj
     tree = estimate_model(config, keys);
   }
   model.has_only_eager_attention = tree.has_only_eager_attention;
+  model.expert_format = expert_format(inputs.expert_format, config, keys);
   model.sizes = size_model(tree, apply_dtypes(inputs, config, keys, tree, model.warnings));
   model.sizes.exact = model.sizes.exact && model.has_source;
 

@@ -15,12 +15,14 @@ struct ModelInputs {
   std::string records;
   std::string class_name;
   std::string dtype;
+  std::string expert_format;  // Of --quantize-experts.
 };
 
 struct LoadedModel {
   ModelSizes sizes;
   bool has_source = true;  // Otherwise it is an estimate from the config, with made-up names.
   bool has_only_eager_attention = false;
+  std::string expert_format;  // Never "auto".
   std::vector<Message> warnings;
 };
 

@@ -27,6 +27,9 @@ void for_each_key(const auto& visit, auto&... settings) {
   visit("precision", settings.precision...);
   visit("recompute", settings.recompute...);
   visit("optimizer", settings.optimizer...);
+  visit("lora_rank", settings.lora_rank...);
+  visit("quantize_experts", settings.quantize_experts...);
+  visit("reference_model", settings.reference_model...);
   visit("attention", settings.attention...);
   visit("accumulate", settings.accumulate...);
   visit("inference", settings.inference...);
@@ -63,7 +66,8 @@ std::vector<std::string> planning_choices(std::string_view key) {
   if (key == "dtype") return {"float64", "float32", "bfloat16", "float16"};
   if (key == "precision") return {"bf16", "mixed", "fp32"};
   if (key == "recompute") return {"none", "full"};
-  if (key == "optimizer") return {"adamw", "adamw-fused", "sgd"};
+  if (key == "optimizer") return {"adamw", "adamw-fused", "adamw-8bit", "sgd"};
+  if (key == "quantize_experts") return {"auto", "nf4", "fp4", "mxfp4", "fp8"};
   if (key == "attention") return {"fused", "eager"};
   return {};
 }

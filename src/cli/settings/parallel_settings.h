@@ -12,12 +12,13 @@ namespace epweave {
 // [tool.epweave.parallel], or the flags of `epweave plan` that have the same names.
 struct ParallelSettings {
   LayoutRequest layout;
-  std::optional<std::int64_t> gpus_per_node, tokens, sequence_length, cached_tokens;
-  std::string memory, dtype, precision, recompute, optimizer, attention;
+  std::optional<std::int64_t> gpus_per_node, tokens, sequence_length, cached_tokens, lora_rank;
+  std::string memory, dtype, precision, recompute, optimizer, attention, quantize_experts;
   bool inference = false;
   bool shard_dense = false;
   bool shard_experts = false;
   bool accumulate = false;
+  bool reference_model = false;
 
   // Takes from `other` whatever is not set here.
   void fill_from(ParallelSettings other);

@@ -52,6 +52,11 @@ def use_eager_attention(config: Any) -> None:
     config._attn_implementation = "eager"
 
 
+@defined_in("transformers.modeling_utils")
+def lacks_sdpa(model: nn.Module) -> bool:
+    return getattr(model, "_supports_sdpa", None) is False
+
+
 @defined_in("transformers.configuration_utils", versions=">=5")
 def copies_weights_for_each_row(experts: nn.Module) -> bool:
     configs = (vars(module).get("config") for module in experts.modules())

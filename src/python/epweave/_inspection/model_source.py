@@ -71,9 +71,11 @@ class ModelSource:
             raise refusal(
                 self.spec, f"it cannot be imported ({error})", "Run this from the module's folder"
             ) from None
-        names = vars(sys.modules[name.partition(":")[0]]) | {"_given": lambda *a, **k: (a, k)}
+        names = vars(sys.modules[name.partition(":")[0]]) | {
+            "arguments_given": lambda *a, **k: (a, k)
+        }
         try:
-            args, kwargs = eval(f"_given({arguments}", names) if bracket else ((), {})
+            args, kwargs = eval(f"arguments_given({arguments}", names) if bracket else ((), {})
             inspect.signature(factory).bind(*args, **kwargs)
         except (SyntaxError, NameError, TypeError) as error:
             raise refusal(

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from .._client import explained_blocks
+from .._compat.transformers import lacks_sdpa
 from .._errors import ExpertParallelError, refusal
 from .._setup.blocks import weights_of
 from .._setup.freshness import source_name
@@ -42,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
             "Name the block in a [[tool.epweave.boundary]] entry",
         )
     records = {"format": FORMAT, "kind": "epweave-records", "blocks": blocks}
-    text = json.dumps(records | {"parameters": _parameters(model)}, indent=1) + "\n"
+    text = json.dumps(records | {"parameters": _parameters(model)} | _for_plans(model), indent=1)
+    text += "\n"
     if arguments.output is None:
         sys.stdout.write(text)
     else:
@@ -167,6 +169,22 @@ def _importable_name(where: str, function: Any) -> str | None:
             "Define it at the top level of a module",
         )
     return name
+
+
+def _for_plans(model: nn.Module) -> dict[str, Any]:
+    """What the planner otherwise reads off the source: config.json may leave out the defaults."""
+    config = getattr(model, "config", None)
+    if config is None or not hasattr(config, "to_dict"):
+        return {}
+    return {"config": _numbers(config.to_dict()), "only_eager_attention": lacks_sdpa(model)}
+
+
+def _numbers(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _numbers(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if type(value) in (int, float, dict) or key == "model_type"
+    }
 
 
 def _parameters(module: nn.Module) -> dict[str, Any]:
