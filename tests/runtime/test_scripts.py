@@ -297,6 +297,17 @@ def rank_0_saves(run):
 
 
 @script
+def rank_0_pickles_the_model(run):
+    train(model := run.wrapped(), sgd(model))
+    if rank() == 0:
+        torch.save(inner(model), run.path)
+    dist.barrier()
+    assert b"epweave." not in run.path.read_bytes()
+    loaded = torch.load(run.path, weights_only=False)
+    return loaded(batch(9)), weights(train(run.wrap(run.line(loaded)), sgd(loaded)))
+
+
+@script
 def the_last_rank_logs_while_the_others_go_on(run):
     model, logged = run.wrapped(), []
     optimizer = sgd(model)

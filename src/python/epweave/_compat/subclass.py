@@ -94,10 +94,9 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def is_called_by_torch() -> bool:
-    """Whether torch itself called the caller. Its own code knows that a wrapper has no memory."""
-    frame = _frame(2)
-    return str(frame.f_globals.get("__name__")).startswith("torch.")
+def is_called_by(package: str) -> bool:
+    """Whether code of that package called the caller."""
+    return str(_frame(2).f_globals.get("__name__")).partition(".")[0] == package
 
 
 def optimizer_being_built() -> Any:

@@ -39,6 +39,7 @@ from .base_values import note_base_values
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
 from .freshness import check_current
 from .in_memory import MemoryRewrite, rewritten_in_memory
+from .pickling import pickle_as_plain
 from .plan import Plan, PlanSource
 from .ties import StoredViews, check_ties, check_ties_between_stages
 
@@ -146,6 +147,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     watch_optimizers()
     serve_until_all_finish(model, channel)
     note_base_values(model)
+    pickle_as_plain(model)
     return model
 
 

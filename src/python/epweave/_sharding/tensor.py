@@ -166,10 +166,11 @@ class ShardedTensor(Tensor):
         return array
 
     def data_ptr(self) -> int:
-        return 0 if subclass.is_called_by_torch() else self.lent_copy(self.device).data_ptr()
+        # torch's own code knows that a wrapper has no memory.
+        return 0 if subclass.is_called_by("torch") else self.lent_copy(self.device).data_ptr()
 
     def untyped_storage(self) -> Any:
-        if subclass.is_called_by_torch():
+        if subclass.is_called_by("torch"):
             with without_subclass_functions():
                 return super().untyped_storage()
         # Savers ask this of every tensor at once, to find ties, and a device has no room for all.
