@@ -53,7 +53,7 @@ def abort(group: Any) -> None:
     """Ends what this rank waits for on `group`, with an error. Any thread may call this."""
     if any(device.type != "cpu" for device in devices_of(group)):
         group.abort()
-    if any(device.type == "cpu" for device in devices_of(group)):
+    if group.size() > 1 and any(device.type == "cpu" for device in devices_of(group)):
         with contextlib.suppress(RuntimeError):  # Gloo closes all its connections on a timeout.
             peer = (group.rank() + 1) % group.size()
             waiting = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat.subclass import thread_frames
+from .groups import abort
 
 TICK = 0.1  # Seconds between two runs of the periodic checks.
 
@@ -31,6 +32,7 @@ _INLINE = 8 * (_WIDTH - 2)  # An answer of more bytes takes a second message.
 _REQUESTS = 0  # Their tag. Each answer has a tag of its own.
 _WHERE, _LEAVING = -1, -2
 _BLOCKED_SECONDS = 5
+_THREAD_NAME = "epweave"
 
 
 class Request(NamedTuple):
@@ -63,9 +65,9 @@ class Server:
         self._closed = threading.Event()
         self._process = os.getpid()
         self._threads = [in_background(self._listen), in_background(self._tick)]
-        atexit.register(self._outlast_readers)
+        atexit.register(self._at_exit)
         # A child of multiprocessing may end without atexit.
-        self._finalizer = multiprocessing.util.Finalize(None, self._outlast_readers, exitpriority=0)
+        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def register(self, handler: Callable[[Request], None], *checks: Callable[[], None]) -> int:
         """Gives the number by which peers reach `handler`, which must not block. Collective."""
@@ -121,9 +123,7 @@ class Server:
             except RuntimeError:
                 found[peer] = GONE
 
-        deadline = time.monotonic() + seconds
-        for thread in [in_background(ask, peer) for peer in peers]:
-            thread.join(max(0, deadline - time.monotonic()))
+        _join([in_background(ask, peer) for peer in peers], seconds)
         return dict(found)
 
     def own_whereabouts(self) -> Whereabouts:
@@ -141,28 +141,39 @@ class Server:
 
     def close(self) -> None:
         """Ends the threads. The one that listens goes on until every peer has done the same."""
-        atexit.unregister(self._outlast_readers)
+        atexit.unregister(self._at_exit)
         self._finalizer.cancel()
         self._closed.set()
-        self._threads[1].join(1)
-        for peer in set(range(self._group.size())) - {self.rank}:
-            with contextlib.suppress(RuntimeError):
-                self._group.send([_integers([_LEAVING, self.rank, 0, 0])], peer, _REQUESTS).wait()
+        peers = set(range(self._group.size())) - {self.rank}
+        _join([in_background(self._say_leaving, peer) for peer in peers], _BLOCKED_SECONDS)
+        if not self._present:
+            abort(self._group)
+
+    def _say_leaving(self, peer: int) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._group.send([_integers([_LEAVING, self.rank, 0, 0])], peer, _REQUESTS).wait()
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._process or self._closed.is_set():
+            return
+        if not hasattr(sys, "last_value"):  # After a failure, the job should end at once.
+            self._outlast_readers()
+        # A thread that comes back from gloo while Python shuts down aborts the process.
+        self._closed.set()
+        abort(self._group)
+        _join([thread for thread in threading.enumerate() if thread.name == _THREAD_NAME], 1)
 
     def _outlast_readers(self) -> None:
         """A rank that ends first must stay, since another may have yet to save or evaluate."""
-        if os.getpid() != self._process or self._closed.is_set():
-            return
-        if hasattr(sys, "last_value"):  # The script has failed, and the job should end at once.
-            self._closed.set()
-            return
         self.is_leaving = True
         self.close()
         blocked_since: dict[int, float] = {}
         while True:
             self._threads[0].join(0.5)
+            if not self._threads[0].is_alive():
+                return
             now, waited_for = time.monotonic(), []
-            for peer, where in self.whereabouts(list(self._present)).items():
+            for peer, where in self.whereabouts(list(self._present), 0.5).items():
                 since = blocked_since.pop(peer, now)
                 if where.in_collective:  # It may be waiting for this rank, and must find it gone.
                     blocked_since[peer] = since
@@ -172,7 +183,7 @@ class Server:
                 return
 
     def _listen(self) -> None:
-        while self._present:
+        while self._group.size() > 1 and (self._present or not self._closed.is_set()):
             message = _integers([])
             try:
                 self._group.recv_anysource([message], _REQUESTS).wait()
@@ -204,9 +215,15 @@ GONE = Whereabouts("has died or exited", False)
 
 
 def in_background(function: Callable[..., Any], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, name="epweave", daemon=True)
+    thread = threading.Thread(target=function, args=args, name=_THREAD_NAME, daemon=True)
     thread.start()
     return thread
+
+
+def _join(threads: Sequence[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def _integers(numbers: Sequence[int]) -> Tensor:
