@@ -20,6 +20,7 @@ import epweave
 from epweave._checkpoints.loading import load_into
 from epweave._checkpoints.tensor_files import TensorFiles
 from epweave._compat.versions import SUPPORTED, supported
+from epweave._sharding.tensor import is_packed
 
 OLD, NEW = "1" * 40, "2" * 40
 each_release_5 = pytest.mark.parametrize("number", ["5.17", "5.27"])
@@ -132,7 +133,7 @@ def _nothing_in_silence(folder):
         with refused(match=f"cannot load a parallel model with `{name}`"):
             quietly(cls, folder / "old", **{name: "value"})
     with refused(match="it cannot quantise a model"):
-        quietly(cls, folder / "old", quantization_config={"load_in_4bit": True})
+        quietly(cls, folder / "old", quantization_config={"load_in_8bit": True})
 
     # A layer for multi-token prediction, which the class tells transformers to pass over.
     write(stored(folder / "new/tuned") | {"mtp.weight": torch.ones(2)}, folder / "old")
@@ -215,8 +216,11 @@ def _quantised(folder, state, settings):
 
 def _check_dequantised(cls, folder, expected):
     """`expected` is the state on disk of the same model, unquantised."""
-    with refused(match=r"is quantised.*Pass dequantize=True"):
-        quietly(cls, folder)
+    kept = quietly(cls, folder)
+    matrices = [p for name, p in kept.named_parameters() if "bias" not in name]
+    assert {is_packed(p) for p in matrices if hasattr(p, "to_local")} == {True}
+    epweave.save_pretrained(kept, folder / "kept")
+    torch.testing.assert_close(stored(folder / "kept"), expected, rtol=0, atol=0)
     sizes, read = [], TensorFiles.read
 
     def counted(files, key, rows=None):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from runs import sequences
 
 
-def write_model(folder):
+def write_model(folder, width=16, expert_width=12):
     """Qwen3-MoE has listed experts in release 4. In 5 they are stacked, but not on disk."""
     import tokenizers
     import transformers
@@ -17,8 +17,8 @@ def write_model(folder):
     if dist.get_rank() == 0:
         config = transformers.Qwen3MoeConfig(
             vocab_size=32,
-            hidden_size=16,
-            moe_intermediate_size=12,
+            hidden_size=width,
+            moe_intermediate_size=expert_width,
             num_hidden_layers=2,
             num_attention_heads=2,
             num_key_value_heads=2,

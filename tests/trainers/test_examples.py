@@ -51,6 +51,7 @@ EXAMPLES = [
         "optimizer = torch.optim.AdamW(model.parameters()); loader = DataLoader(data)",
         SHARDED,
     ),
+    ("docs/quantization.md", "four_bits", "", "model.is_loaded_in_4bit"),
     ("docs/trainers.md", "merge_and_unload", "", "load('merged')"),
 ]
 

@@ -74,7 +74,8 @@ def _round_trip(folder, kind, when, ep_size=None, **shape):
     epweave.save_pretrained(model, folder / "start")
     reference = _reloaded(folder / "start", _base(kind, **shape))
     factors = [p for name, p in model.named_parameters() if "experts" in name and "lora" in name]
-    assert sum(p.to_local().numel() for p in factors) < sum(p.numel() for p in factors)
+    held = [p.to_local() if hasattr(p, "to_local") else p for p in factors]
+    assert sum(p.numel() for p in held) < sum(p.numel() for p in factors)
 
     _train(model, [rank])
     _train(reference, range(world))

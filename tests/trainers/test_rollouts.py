@@ -105,7 +105,7 @@ def _grpo(model, folder, ours, **settings):
 
 
 @launched()
-def _synced(folder, mode, adapter):
+def _synced(folder, mode, adapter, shard=False):
     import trl.generation.vllm_generation as bridge
 
     start, sent = write_model(folder / "start"), []
@@ -115,6 +115,8 @@ def _synced(folder, mode, adapter):
     for ours in (False, True):
         with mock.patch.multiple(bridge, create=True, **vars(stand_ins)):
             trainer = _grpo(_adapted(start, adapter), folder, ours, use_vllm=True, vllm_mode=mode)
+        if ours and shard:
+            epweave.fully_shard(trainer.model)
         generation = trainer.vllm_generation
         generation.sync_weights()
         if mode == "colocate" or dist.get_rank() == 0:
@@ -128,6 +130,10 @@ def _synced(folder, mode, adapter):
 @pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_vllm_gets_every_expert(two, tmp_path, mode, adapter):
     two.run(_synced, tmp_path, mode, adapter)
+
+
+def test_vllm_gets_plain_tensors_under_fully_shard(two, tmp_path):
+    two.run(_synced, tmp_path, "colocate", "lora", shard=True)
 
 
 @launched()

@@ -16,7 +16,7 @@ from .._compat.torch import pytree
 from .._dispatch.expert_set import ExpertSet
 from .._ranks.placement import Placement
 from .._sharding.links import Link, divided
-from .._sharding.local import LINKS, Entry
+from .._sharding.local import LINKS, Entry, is_quantized
 from .._sharding.moving import part_under
 from .._sharding.partition import Partition
 from .._sharding.store import Memory
@@ -32,6 +32,7 @@ def kinds_of(expert_set: ExpertSet, tied: set[int]) -> list[Any]:
     is_fixed = len({s for s in sets if s is not None and s.weights.runs == weights.runs}) > 1
     for shard in weights.shards():
         is_fixed |= shard.full_shape is not None and id(shard.tensor) in tied
+        is_fixed |= is_quantized(shard.tensor)  # Only dequantised values could travel.
         if shard.full_shape is None:
             (expert,), tensor = shard.experts, shard.tensor
             kinds[expert].append(

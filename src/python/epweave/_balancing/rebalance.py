@@ -114,8 +114,8 @@ def _planned(
 def _warn_of_unlike_experts(move: Move) -> None:
     if dist.get_rank() == 0:
         warnings.warn(
-            f"{move.set.label}: its experts cannot change places. They share weights, are spread "
-            "over several lists, or all differ in their shapes.",
+            f"{move.set.label}: its experts cannot change places. They share weights, are "
+            "quantised, are spread over several lists, or all differ in their shapes.",
             ExpertParallelWarning,
             stacklevel=4,
         )

@@ -29,7 +29,6 @@ class Blueprint:
     config: Any
     options: dict[str, Any]  # For the class.
     source: Source
-    dequantize: bool
     generation_config: Any
 
     @classmethod
@@ -45,7 +44,6 @@ class Blueprint:
         chosen = {name: options.pop(name) for name in _BUILD_OPTIONS if name in options}
         chosen = {name: value for name, value in chosen.items() if value is not None}
         generation_config = options.pop("generation_config", None)
-        dequantize = _wants_dequantizing(options)
         config = _config(given, source, options, hub, trust)
         config.name_or_path = source.name
         if not issubclass(given, nn.Module):
@@ -54,7 +52,7 @@ class Blueprint:
                 remote or given,
                 chosen | ({} if remote else {"trust_remote_code": False}),
             )
-        return cls(given, config, chosen, source, dequantize, generation_config)
+        return cls(given, config, chosen, source, generation_config)
 
     def open_tensors(self, dtype: torch.dtype | None) -> TensorFiles:
         """Also settles the dtype, and leaves the config that of an unquantised model."""
@@ -63,7 +61,7 @@ class Blueprint:
         found = [vars(holder).pop("quantization_config", None) for holder in holders]
         settings = next((s if isinstance(s, dict) else s.to_dict() for s in found if s), None)
         dtype = dtype or (config.dtype and pretrained.as_dtype(config.dtype))
-        files = open_tensors(folder, settings, dtype, wanted=self.dequantize)
+        files = open_tensors(folder, settings, dtype)
         config.dtype = dtype or files.dtype or torch.float32
         if (folder / "adapter_config.json").is_file():
             warn_once_for_all(f"{self.source.name}: its adapter is not loaded; use PEFT for that")
@@ -83,20 +81,6 @@ class Blueprint:
         return built
 
 
-def _wants_dequantizing(options: dict[str, Any]) -> bool:
-    """Also as transformers is asked, with `quantization_config=Mxfp4Config(dequantize=True)`."""
-    wanted = bool(options.pop("dequantize", False))
-    if (settings := options.pop("quantization_config", None)) is None:
-        return wanted
-    if not getattr(settings, "dequantize", False):
-        raise refusal(
-            "from_pretrained",
-            "it cannot quantise a model, as `quantization_config` asks",
-            "Leave it out, and pass dequantize=True for a quantised checkpoint",
-        )
-    return True
-
-
 def _config(
     cls: Any, source: Source, options: dict[str, Any], hub: dict[str, Any], trust: bool | None
 ) -> Any:
@@ -109,7 +93,7 @@ def _config(
         else:
             reader, name = importlib.import_module("transformers").AutoConfig, source.name
             hub = hub | {"trust_remote_code": trust}
-        name = config or name
+        name = os.fspath(config or name)
         config, unused = reader.from_pretrained(name, return_unused_kwargs=True, **hub, **options)
         # Reading a config also swallows options that are no settings of it.
         unknown = [name for name in options if name in unused or not hasattr(config, name)]

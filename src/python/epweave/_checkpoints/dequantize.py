@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+import functools
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,34 +13,46 @@ import torch
 from torch import Tensor
 
 from .._errors import refusal
+from .._sharding.packed import Piece
 from .tensor_files import TensorFiles
 
 
 def open_tensors(
-    folder: Path, settings: Mapping[str, Any] | None, dtype: torch.dtype | None, *, wanted: bool
+    folder: Path, settings: Mapping[str, Any] | None, dtype: torch.dtype | None
 ) -> TensorFiles:
-    """`settings` is the config's `quantization_config`, and `wanted` the option `dequantize`."""
+    """`settings` is the config's `quantization_config`."""
     if not settings:
         files = TensorFiles(folder)
         if scales := [key for key in files.shapes if key.endswith("weight_scale_inv")]:
             raise refusal(
                 str(folder),
                 f"it has scales such as `{scales[0]}`, and its config no `quantization_config`",
-                "Use the config that it was published with, and pass dequantize=True",
+                "Use the config that it was published with",
             )
         return files
     method = getattr(settings.get("quant_method"), "value", settings.get("quant_method"))
     kind = {"fp8": Fp8Files, "mxfp4": Mxfp4Files}.get(method or "")
-    if kind is None or not wanted:
+    if kind is None:
         raise refusal(
             str(folder),
-            f"the checkpoint is quantised ({method}), and quantised experts cannot be sliced",
-            "Pass dequantize=True" if kind else "Load an unquantised, FP8 or MXFP4 checkpoint",
+            f"the checkpoint is quantised ({method}), in a format that cannot be read by expert",
+            "Load an unquantised, FP8 or MXFP4 checkpoint; `quantization_config` can make it 4-bit",
         )
     return kind(folder, settings, dtype or torch.bfloat16)
 
 
-class Fp8Files(TensorFiles):
+class QuantizedFiles(TensorFiles, abc.ABC):
+    quantized: set[str]  # The keys that have a `piece`.
+
+    @abc.abstractmethod
+    def piece(self, key: str, rows: slice | None) -> Piece:
+        """What `read` would dequantise."""
+
+    def read(self, key: str, rows: slice | None = None) -> Tensor:
+        return self.piece(key, rows).decoded() if key in self.quantized else super().read(key, rows)
+
+
+class Fp8Files(QuantizedFiles):
     """`KEY` holds FP8 numbers, and `KEY_scale_inv` a factor for each block of them."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
@@ -50,34 +64,26 @@ class Fp8Files(TensorFiles):
             )
         self._converter, self.dtype = module.Fp8Dequantize(None), dtype
         self._block = settings.get("weight_block_size") or (0, 0)
-        self._scaled = {key for key in self.shapes if f"{key}_scale_inv" in self.shapes}
-        for key in self._scaled:
+        self.quantized = {key for key in self.shapes if f"{key}_scale_inv" in self.shapes}
+        for key in self.quantized:
             del self.shapes[f"{key}_scale_inv"]
         for key in self.shapes:
-            if self.formats[key].startswith("F8") and key not in self._scaled:
+            if self.formats[key].startswith("F8") and key not in self.quantized:
                 raise refusal(
                     str(folder),
                     f"`{key}` is stored in FP8 without `{key}_scale_inv`",
                     "Load a checkpoint with a scale for each block, or an unquantised one",
                 )
 
-    def read(self, key: str, rows: slice | None = None) -> Tensor:
-        values = super().read(key, rows)
-        if key not in self._scaled:
-            return values
-        shape, scales = self.shapes[key], super().read(f"{key}_scale_inv")
-        scales = scales.float() if scales.is_floating_point() else scales
+    def piece(self, key: str, rows: slice | None) -> Piece:
+        values, shape = TensorFiles.read(self, key, rows), self.shapes[key]
+        scales = TensorFiles.read(self, f"{key}_scale_inv")
         scales = scales.reshape(*scales.shape, *[1] * (len(shape) - scales.dim()))
-        height, width = (self._block_length(key, scales, dim) for dim in (-2, -1))
-        # The converter takes the blocks to be of equal size, and the last may be cut short.
-        # So it gets scales for each row, and rows that are filled up to whole blocks.
-        scales = scales.repeat_interleave(height, -2)[..., : shape[-2], :]
-        scales = scales.expand(*shape[:-1], -1)[rows or ...]
-        if missing := width * scales.shape[-1] - shape[-1]:
-            values = torch.nn.functional.pad(values.float(), (0, missing))
-        inputs = {"of.weight": [values], "of.weight_scale_inv": [scales]}
-        made: Tensor = self._converter.convert(inputs)["of.weight"][0]
-        return made[..., : shape[-1]].to(self.dtype)
+        block = [self._block_length(key, scales, dim) for dim in (-2, -1)]
+        if len(shape) > 2:
+            scales, rows = scales.expand(*shape[:-2], -1, -1)[rows or ...], None
+        decode = functools.partial(_from_fp8, self._converter, self.dtype, block, rows)
+        return Piece((values, scales), decode)
 
     def _block_length(self, key: str, scales: Tensor, dim: int) -> int:
         length, count, stated = self.shapes[key][dim], scales.shape[dim], int(self._block[dim])
@@ -92,7 +98,22 @@ class Fp8Files(TensorFiles):
         return length // count
 
 
-class Mxfp4Files(TensorFiles):
+def _from_fp8(
+    converter: Any, dtype: Any, block: list[int], rows: slice | None, values: Tensor, scales: Tensor
+) -> Tensor:
+    (height, width), (count, length) = block, values.shape[-2:]
+    scales = scales.float() if scales.is_floating_point() else scales
+    # The converter takes the blocks to be of equal size, and the last may be cut short.
+    # So it gets scales for each row, and rows that are filled up to whole blocks.
+    scales = scales.repeat_interleave(height, -2)[rows or ...][..., :count, :]
+    if missing := width * scales.shape[-1] - length:
+        values = torch.nn.functional.pad(values.float(), (0, missing))
+    inputs = {"of.weight": [values], "of.weight_scale_inv": [scales]}
+    made: Tensor = converter.convert(inputs)["of.weight"][0]
+    return made[..., :length].to(dtype)
+
+
+class Mxfp4Files(QuantizedFiles):
     """`KEY_blocks` holds two numbers in a byte, and `KEY_scales` an exponent for each block."""
 
     def __init__(self, folder: Path, _settings: Mapping[str, Any], dtype: torch.dtype) -> None:
@@ -100,15 +121,12 @@ class Mxfp4Files(TensorFiles):
         module = importlib.import_module("transformers.integrations.mxfp4")
         self._convert, self.dtype = module.convert_moe_packed_tensors, dtype
         stems = {key.rpartition("_")[0] for key in self.shapes}
-        self._packed = {s for s in stems if {f"{s}_blocks", f"{s}_scales"} <= self.shapes.keys()}
-        for key in self._packed:
+        self.quantized = {s for s in stems if {f"{s}_blocks", f"{s}_scales"} <= self.shapes.keys()}
+        for key in self.quantized:
             experts, outputs, blocks, block_bytes = self.shapes.pop(f"{key}_blocks")
             del self.shapes[f"{key}_scales"]
             self.shapes[key] = experts, 2 * blocks * block_bytes, outputs
 
-    def read(self, key: str, rows: slice | None = None) -> Tensor:
-        if key not in self._packed:
-            return super().read(key, rows)
-        blocks = super().read(f"{key}_blocks", rows)
-        made: Tensor = self._convert(blocks, super().read(f"{key}_scales", rows))
-        return made
+    def piece(self, key: str, rows: slice | None) -> Piece:
+        stored = (TensorFiles.read(self, f"{key}_{part}", rows) for part in ("blocks", "scales"))
+        return Piece(tuple(stored), self._convert)

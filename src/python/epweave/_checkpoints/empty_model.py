@@ -18,7 +18,7 @@ from .._parallel_model import ParallelModel
 from .._ranks.placement import Placement
 from .._setup.blocks import find_blocks, rewritten_parts
 from .._sharding.stacked_weights import StackedWeights
-from .._sharding.tensor import ShardedTensor
+from .._sharding.tensor import ShardedTensor, is_packed
 from .._sharding.weights import named_tensors
 from . import pretrained
 from .notices import listed, warn_once_for_all
@@ -72,6 +72,7 @@ class EmptyModel:
     def after_sharding(self, *, is_offloaded: bool, progress: bool) -> None:
         self._allocate((tensor for _, tensor in named_tensors(self._model)), is_offloaded)
         rest = {key: tensor for key, tensor in self._state().items() if key not in self._tables}
+        rest = {key: tensor for key, tensor in rest.items() if not is_packed(tensor)}
         self.reader.read(rest, ParallelModel.of(self._model).local_shards(), progress=progress)
 
     def _state(self) -> dict[str, Tensor]:

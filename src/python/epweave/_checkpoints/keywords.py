@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -35,6 +36,26 @@ def drop_habitual(options: dict[str, Any]) -> None:
                 f"it cannot load a parallel model with `{name}`",
                 "Leave that out, or load the model without epweave",
             )
+
+
+def quantization(options: dict[str, Any]) -> tuple[bool, Any]:
+    """Whether to dequantise the checkpoint's experts, and any settings for four bits."""
+    dequantize, given = options.pop("dequantize", False), options.pop("quantization_config", None)
+    if given is None:
+        return bool(dequantize), None
+    if isinstance(given, dict):
+        auto = importlib.import_module("transformers.quantizers").AutoQuantizationConfig
+        given = auto.from_dict(given)
+    if getattr(given, "load_in_4bit", False):
+        importlib.import_module("bitsandbytes")  # Before anything is downloaded.
+        return True, given
+    if not getattr(given, "dequantize", False):
+        raise refusal(
+            "from_pretrained",
+            f"it cannot quantise a model as this {type(given).__name__} asks",
+            "Pass BitsAndBytesConfig(load_in_4bit=True), or nothing for a quantised checkpoint",
+        )
+    return True, None
 
 
 def device_of(device_map: Any) -> torch.device | None:

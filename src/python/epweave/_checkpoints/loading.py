@@ -26,8 +26,10 @@ from .._setup.plan import PlanSource
 from .._training.fully_shard import fully_shard as shard_fully
 from . import hub, keywords, pretrained
 from .building import Blueprint
+from .dequantize import QuantizedFiles
 from .empty_model import EmptyModel, parameters_on_meta
 from .notices import listed
+from .quantized import QuantizedExperts, quantize_dense
 from .reading import Reader
 from .state import WholeState
 from .tensor_files import TensorFiles
@@ -57,20 +59,32 @@ def from_pretrained(
     class, for which `options` are those of its own `from_pretrained` and `dequantize`, or
     anything that `cls(**options)` builds a module from. The arguments from `ep_size` to `timeout`
     are those of `parallelize`. With `fully_shard`, which is True or the options of
-    `epweave.fully_shard`, a rank reads only its part of each weight.
+    `epweave.fully_shard`, a rank reads only its part of each weight. Experts stay as an FP8
+    or MXFP4 checkpoint has them, or get the four bits that a `quantization_config` asks for.
     """
     check_versions(with_transformers=is_model_class(cls))
     layout, read_plan = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
     sharding = {} if fully_shard is True else None if fully_shard is False else fully_shard
+    dequantize, four_bits = False, None
     if is_model_class(cls):
         keywords.drop_habitual(options)
-        mapped = keywords.device_of(options.pop("device_map", None))
+        dequantize, four_bits = keywords.quantization(options)
+        named = options.pop("device_map", None)
+        # As in transformers, since trainers do not move a model of bitsandbytes.
+        mapped = keywords.device_of("auto" if named is None and four_bits else named)
         device = mapped if device is None else device
     if device is None:
         device = torch.get_default_device() if sharding is None else layout.mesh.device_type
     target = torch.device(device)
     build = _build_with_transformers if is_model_class(cls) else _build_plain
     model, files = build(cls, folder, dtype, options, layout)
+    is_quantized = four_bits is not None or (isinstance(files, QuantizedFiles) and not dequantize)
+    if is_quantized and sharding is not None:
+        raise refusal(
+            _WHERE,
+            "`fully_shard` would divide experts that are to stay quantised",
+            "Call epweave.fully_shard once the adapters are on, or pass only dequantize=True",
+        )
 
     with rewritten_in_memory(model, layout):
         with layout.failing_together(_WHERE):
@@ -83,7 +97,12 @@ def from_pretrained(
         shard_fully(model, **sharding)
     is_offloaded = isinstance((sharding or {}).get("offload_policy"), CPUOffloadPolicy)
     with layout.failing_together(_WHERE):
+        experts = QuantizedExperts(empty.reader, four_bits, target) if is_quantized else None
         empty.after_sharding(is_offloaded=is_offloaded, progress=progress)
+        if four_bits is not None:
+            quantize_dense(model, four_bits)
+        if experts is not None:  # Last, so that the dense layers have shrunk by then.
+            experts.read(progress=progress)
     note_base_values(model)
     return model
 

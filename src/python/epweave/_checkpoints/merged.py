@@ -51,9 +51,11 @@ def plain(tensor: Any) -> Tensor:
     """The whole, neither sharded nor quantised. It is a copy unless it already was all that."""
     if isinstance(tensor, DTensor):
         tensor = tensor.to(tensor.device_mesh.device_type)  # If offloaded.
+    state = copy.copy(getattr(tensor, "quant_state", None))
     if hasattr(tensor, "full_tensor"):
         tensor = tensor.full_tensor()
-    elif (state := getattr(tensor, "quant_state", None)) is not None:
+    if state is not None:
+        state.absmax = plain(state.absmax)
         bitsandbytes = importlib.import_module("bitsandbytes.functional")
         tensor = bitsandbytes.dequantize_4bit(tensor.data, state)
     whole: Tensor = tensor.detach()

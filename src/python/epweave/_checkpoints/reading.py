@@ -35,8 +35,8 @@ class _Target:
         if isinstance(self.local, DTensor):
             (chunk,) = self.local.__create_chunk_list__()
             self.local, self.offsets = self.local.to_local(), list(chunk.offsets)
-        elif isinstance(self.local, ShardedTensor):
-            self.local, self.offsets = self.local.to_local(), _offsets(self.local, self.shard)
+        elif isinstance(sharded := self.local, ShardedTensor):
+            self.local, self.offsets = sharded.to_local(), _offsets(sharded, self.shard)
         self.rows = (
             range(self.offsets[0], self.offsets[0] + len(self.local)) if self.offsets else ()
         )
@@ -89,8 +89,8 @@ class Reader:
         else:
             recipes = unchanged(files.shapes)
         self._unused = [key for r in recipes if r.target not in shapes for key in r.sources]
-        self._made = [(r, self._results(r)) for r in recipes if r.target in shapes]
-        self.stored = {key for _, keys in self._made for key in keys}
+        self.made = [(r, self._results(r)) for r in recipes if r.target in shapes]
+        self.stored = {key for _, keys in self.made for key in keys}
 
     def misfit(self, cause: str) -> Exception:
         remedy = f"Load a checkpoint of {type(self.model).__name__} with the same settings"
@@ -122,8 +122,8 @@ class Reader:
         targets = {key: _Target(state[key], shards.get(id(state[key]))) for key in own}
         total = sum(target.local.nbytes for target in targets.values())
         first: dict[int, str] = {}
-        with _progress_bar(total, progress and dist.get_rank() == 0) as advance:
-            for recipe, made in self._made:
+        with progress_bar(total, progress) as advance:
+            for recipe, made in self.made:
                 wanted = {key: targets[key] for key in made if key in targets}
                 for key, row, piece in self._pieces(recipe, wanted) if wanted else ():
                     part, value = targets[key].matched(row, piece)
@@ -182,9 +182,10 @@ def _are_alike_by_expert(targets: Sequence[_Target]) -> bool:
 
 
 @contextlib.contextmanager
-def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], Any]]:
+def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], Any]]:
+    shown = shown and dist.get_rank() == 0
     try:
-        tqdm = importlib.import_module("tqdm.auto").tqdm if shown else None
+        tqdm = importlib.import_module("tqdm.auto").tqdm if shown and total else None
     except ImportError:
         tqdm = None
     if tqdm is None:

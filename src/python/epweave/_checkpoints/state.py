@@ -78,7 +78,7 @@ class WholeState:
                         self._own_stage.add(key)
 
     def _offered(self, value: Any) -> _Part | None:
-        if not isinstance(value, ShardedTensor):
+        if id(value) not in self._experts or not isinstance(value, ShardedTensor):
             is_tensor = isinstance(value, Tensor)
             part = _Part(tuple(value.shape), value.dtype) if is_tensor else _Part()
             return part if self.layout.channel.rank == 0 else None
@@ -104,6 +104,8 @@ class WholeState:
         """This rank's value, with FSDP2 and tensor parallelism undone. Collective."""
         value: Any = self.local.get(key) if key in self._own_stage else None
         if isinstance(value, ShardedTensor):
+            if id(value) not in self._experts:  # A quantiser's scales.
+                return value.full_tensor()
             return part_under(value.memory, self._experts[id(value)])
         if isinstance(value, DTensor):
             on_device: Any = value.to(value.device_mesh.device_type)  # If offloaded.

@@ -97,7 +97,7 @@ def _opened(model: Any, folder: Path) -> TensorFiles | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Loading has said it.
             if settings and not getattr(model.config, "quantization_config", None):
-                return open_tensors(folder, settings, model.dtype, wanted=True)
+                return open_tensors(folder, settings, model.dtype)
             return TensorFiles(folder)
     except (OSError, ValueError, ExpertParallelError):
         return None

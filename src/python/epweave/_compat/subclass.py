@@ -41,7 +41,7 @@ def schema_of(operator: Any) -> tuple[str, list[Argument]]:
 
 
 @defined_in("torch._C")
-def make_wrapper(cls: type, size: Any, stride: Any, offset: Any, like: Tensor) -> Any:
+def make_wrapper(cls: type, size: Any, stride: Any, offset: Any, like: Any) -> Any:
     """Has no memory of its own, and the dtype and device of `like`."""
     make: Any = Tensor._make_wrapper_subclass
     return make(cls, size, stride, offset, dtype=like.dtype, device=like.device)

@@ -179,7 +179,8 @@ class ListedSet(ExpertSet):
             result = self.run_local(functools.partial(expert, self, number), args[1:], kwargs)
         else:
             expert = self.weights.expert(number)
-            result = self.run_local(expert, args, kwargs)
+            run = functools.partial(self.run_local, expert)
+            result = self.weights.sparingly(run, args, kwargs, number)
         if versions != [*map(version_of, tensors)]:
             raise self._unseen(expert, "Make that operation out of place (inplace=False)")
         if structure and taken_apart(given)[1] != before:

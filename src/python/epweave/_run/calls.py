@@ -92,7 +92,7 @@ def _takes_over(trainer: Any, model: nn.Module | None, ep_size: int | None) -> b
     integration, cls = _integration("transformers"), type(trainer)
     if isinstance(trainer, integration.TrainerMixin) or not has_experts(model):
         return False
-    bases = (integration.Trainer,)
+    bases: tuple[Any, ...] = (integration.Trainer,)
     bases = bases if issubclass(integration.Trainer, cls) else (cls, *bases)
     trainer.__class__ = type(cls.__name__, bases, {"__module__": cls.__module__})
     trainer._settings, trainer.model = _settings(trainer, ep_size), model

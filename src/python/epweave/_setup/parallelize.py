@@ -37,6 +37,7 @@ from .._training.stepping import watch_optimizers
 from .._training.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 from .base_values import note_base_values
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
+from .four_bits import keeping_four_bits
 from .freshness import check_current
 from .in_memory import MemoryRewrite, rewritten_in_memory
 from .pickling import pickle_as_plain
@@ -75,7 +76,7 @@ def parallelize(
     if not dist.is_initialized() and not (rewrite := MemoryRewrite(model)).has_blocks:
         rewrite.refuse()  # This can be learnt without starting ranks.
     layout, read = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
-    with rewritten_in_memory(model, layout):
+    with keeping_four_bits(model, layout), rewritten_in_memory(model, layout):
         return apply(model, layout, read or place_evenly, executor)
 
 

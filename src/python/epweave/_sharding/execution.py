@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.subclass import schema_of
+from .._compat.subclass import TO_COPY, schema_of
 from .._compat.torch import is_in_backward, version_of
+from .packed import Packed
 from .partition import Partition
 from .reading import Value, missing_operand, wholes
 from .stamps import code_of, compact, stamp_of
@@ -92,6 +93,11 @@ def on_parts(
     stamp = stamp or stamp_for(operator, args, kwargs)
     operands, targets = tensors_in(args, kwargs), operator.targets(args, kwargs)
     recipes = Recipes.of(operator, args, kwargs, partition, operands, targets)
+    if (packed := _packed_copy(operator, args[0], kwargs)) is not None:
+        recipes.give(memory := Memory(packed, args[0].shape, partition, stamp), 0)
+        return ShardedTensor(memory)
+    for target in targets:
+        target.memory.unpack()
 
     def part(tensor: Tensor) -> Tensor:
         return tensor.part if type(tensor) is ShardedTensor else cut(tensor, partition)
@@ -128,6 +134,15 @@ def on_parts(
         if isinstance(out, Tensor)
         else type(out)(map(wrapped, range(len(out)), out))
     )
+
+
+def _packed_copy(operator: Operator, source: Any, kwargs: Kwargs) -> Packed | None:
+    """A quantised weight stays so when it is copied, moved or cast, as by `model.to`."""
+    if operator.name not in ("clone", TO_COPY) or source.window is not None:
+        return None
+    stored, device, dtype = source.memory.stored, kwargs.get("device"), kwargs.get("dtype")
+    stays = str(device) != "meta" and (dtype is None or dtype.is_floating_point)
+    return stored.to(device, dtype) if stays and isinstance(stored, Packed) else None
 
 
 def _with_strides_of(like: Tensor, made: Tensor) -> Tensor:

@@ -59,9 +59,9 @@ def run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         targets += [(at, n, target) for n, target in enumerate(written)]
         operands = tensors_in(rows[at], {})
         recipes[at] = Recipes.of(operator, single, kwargs, partition, operands, written)
-    # A rank that holds nothing of a row has empty parts, which cost little and give the dtype.
-    parts = [[v.part if type(v) is ShardedTensor else v for v in rows[at]] for at in here]
     with Writing([t for *_, t in targets], [hash((stamps[at], n)) for at, n, _ in targets]):
+        # A rank that holds nothing of a row has empty parts, which cost little and give the dtype.
+        parts = [[v.part if type(v) is ShardedTensor else v for v in rows[at]] for at in here]
         out = operator.function(*given(parts), **kwargs) if parts else []
     for at, n, target in targets:
         recipes[at].give(target.memory, n)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,16 @@ from .._compat import subclass
 from .._compat.torch import own_buffers, own_parameters, without_subclass_functions
 from .._errors import refusal
 from . import foreach, operations
+from .packed import Packed, Piece
 from .partition import Partition
-from .tensor import ShardedTensor
+from .store import Memory
+from .tensor import ShardedTensor, is_packed
 
 __all__ = ["operations"]  # Importing it gives the class its rules.
 
 DIVIDED = "_ep_divided"  # On a module: by key, the dimension along which FSDP2 splits its rows.
 LINKS = "_ep_links"  # On a module: by key, what FSDP2 manages in place of its sharded parameters.
+SCALES = "quant_state"  # On the weight of one of bitsandbytes' layers.
 _CLASS = "_ep_class"  # On a sharded parameter: the subclass of Parameter that it was.
 _SHARDED = "_ep_sharded"  # On a module: the keys of its sharded parameters.
 _OURS = ("memory", "window", _CLASS)
@@ -65,6 +69,11 @@ class Entry(NamedTuple):
         made: Tensor = subclass.as_instance_of(state.get(_CLASS, nn.Parameter), values)
         if _CLASS in state:
             vars(made).update({key: value for key, value in state.items() if key not in _OURS})
+        if (scales := state.get(SCALES)) is not None:
+            # A copy, since bitsandbytes also notes in it how it has rearranged `values`.
+            vars(made)[SCALES] = own = copy.copy(scales)
+            is_here = self.tensor.partition.own is not None
+            own.absmax = scales.absmax.part if is_here else scales.absmax.full_tensor()
         return made
 
 
@@ -73,9 +82,24 @@ def shard_in_place(parameter: Tensor, partition: Partition, stamp: int | None = 
     _unshared()  # Not for the first time in a backward pass.
     if type(parameter) not in (nn.Parameter, Tensor):
         vars(parameter)[_CLASS] = type(parameter)
+    if (scales := vars(parameter).get(SCALES)) is not None:
+        scales.absmax = ShardedTensor.from_whole(scales.absmax, partition)
     with without_subclass_functions():
         sharded = ShardedTensor.from_whole(parameter, partition, stamp)
         subclass.become(parameter, sharded.requires_grad_(parameter.requires_grad))
+
+
+def pack_in_place(parameter: ShardedTensor, pieces: Iterable[Piece], device: torch.device) -> None:
+    """Gives one without values a part that stays quantised. Its stamp stays as it is."""
+    old, device = parameter.memory, torch.empty(0, device=device).device
+    packed = Packed(tuple(pieces), tuple(old.stored.shape), parameter.dtype, device)
+    with without_subclass_functions():
+        new = ShardedTensor(Memory(packed, old.shape, old.partition, old.stamp))
+        subclass.become(parameter, new.requires_grad_(parameter.requires_grad))
+
+
+def is_quantized(parameter: Tensor) -> bool:
+    return is_packed(parameter) or SCALES in vars(parameter)
 
 
 def local_rows(entry: Entry, partition: Partition, scale: float) -> Tensor:

@@ -53,7 +53,7 @@ class Value(NamedTuple):
 
     @classmethod
     def of(cls, memory: Memory, window: Window | None) -> Value:
-        local, partition = memory.local, memory.partition
+        local, partition = memory.stored, memory.partition
         about = memory.stamp, memory.shape, partition, window
         return cls(*about, local.dtype, local.device, memory.recipe)
 

@@ -133,7 +133,7 @@ class StackedWeights(Weights):
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """On locally numbered experts."""
         with self.opened():
-            result = self.run(args, kwargs)
+            result = self.sparingly(self.run, args, kwargs)
         self.reopen_in_backward(result, (*args, *kwargs.values()))
         return result
 

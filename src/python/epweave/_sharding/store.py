@@ -26,6 +26,7 @@ from torch import Tensor
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
 from .._ranks.server import Request
+from .packed import Packed
 from .partition import Partition, Window, find_view
 
 # How long a request waits for this rank to make the same read, and a write for a reader to finish.
@@ -49,14 +50,14 @@ class Memory:
     """What a sharded tensor and its views share: this rank's part, contiguous, and its stamp."""
 
     __slots__ = (
-        *("__weakref__", "depth", "is_mean", "is_pending", "local", "offers", "partition"),
-        *("pointed", "recipe", "shape", "sides", "stamp"),
+        *("__weakref__", "depth", "is_mean", "is_pending", "offers", "partition"),
+        *("pointed", "recipe", "shape", "sides", "stamp", "stored"),
     )
 
     def __init__(
-        self, local: Tensor, shape: Sequence[int], partition: Partition, stamp: int
+        self, local: Tensor | Packed, shape: Sequence[int], partition: Partition, stamp: int
     ) -> None:
-        self.local, self.shape, self.partition = local, tuple(shape), partition
+        self.stored, self.shape, self.partition = local, tuple(shape), partition
         self.stamp: int = stamp
         self.recipe: Recipe | None = None
         self.depth = 0  # Of the recipe.
@@ -67,6 +68,20 @@ class Memory:
         self.sides: tuple[Tensor, ...] = ()
         partition.store.memories[id(self)] = self
 
+    @property
+    def local(self) -> Tensor:
+        """A copy, while the part is quantised."""
+        stored = self.stored
+        return stored.decoded() if isinstance(stored, Packed) else stored
+
+    @local.setter
+    def local(self, part: Tensor) -> None:
+        self.stored = part
+
+    def unpack(self) -> None:
+        """Before a write, which could not be kept in a quantised part."""
+        self.stored = self.local
+
     def __del__(self) -> None:
         self.partition.store.overwritten.append(self.stamp)
 
@@ -75,6 +90,7 @@ class Memory:
         return Memory(self.local.to("cpu", copy=True), self.shape, self.partition, self.stamp)
 
     def begin_write(self) -> None:
+        self.unpack()
         store = self.partition.store
         while store.readers and time.monotonic() < max(store.readers.values(), default=0):
             time.sleep(0.005)

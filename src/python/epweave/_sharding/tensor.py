@@ -14,6 +14,7 @@ from .._compat import subclass
 from .._compat.torch import without_subclass_functions
 from .._errors import refusal
 from . import chunks
+from .packed import Packed
 from .partition import Partition, Window, view_of
 from .reading import Value, wholes
 from .stamps import stamp_of
@@ -39,7 +40,7 @@ class ShardedTensor(Tensor):
     @staticmethod
     def __new__(cls, memory: Memory, window: Window | None = None) -> ShardedTensor:
         size, stride, offset = window or (memory.shape, None, None)
-        self: ShardedTensor = subclass.make_wrapper(cls, size, stride, offset, memory.local)
+        self: ShardedTensor = subclass.make_wrapper(cls, size, stride, offset, memory.stored)
         self.memory, self.window = memory, window
         return self
 
@@ -62,13 +63,19 @@ class ShardedTensor(Tensor):
         return cls.from_part(part, whole.shape, partition, stamp or stamp_of(whole))
 
     def to_local(self) -> Tensor:
-        """This rank's part, as a plain tensor that shares its memory. It may have no elements."""
+        """This rank's part, as a plain tensor that shares its memory. It may have no elements.
+
+        Of a quantised weight it is a copy, which cannot be written to.
+        """
         if self.partition is None:
             raise refusal(
                 "to_local",
                 "this view cuts across the experts, so no part of it is in one piece",
                 "Take the view of `to_local()`",
             )
+        if is_packed(self):
+            with torch.inference_mode():
+                return self.part
         self.memory.recipe = None  # The caller may write to it.
         return type(self).local_part(self)
 
@@ -237,6 +244,11 @@ class ShardedTensor(Tensor):
         if self.partition is None:
             return self.full_tensor()
         return chunks.at(index.offset, self.shape, self.partition, self.part)
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it is sharded, and its parts are kept quantised."""
+    return type(tensor) is ShardedTensor and isinstance(tensor.memory.stored, Packed)
 
 
 class Copy:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .._compat.torch import version_of, without_subclass_functions
 from .._ranks.placement import Placement
@@ -20,7 +22,7 @@ from .local import Entry, local_rows, replaced, shard_in_place
 from .partition import Partition, runs_of
 from .stamps import stamp_of
 from .store import Store
-from .tensor import ShardedTensor
+from .tensor import ShardedTensor, is_packed
 
 
 class LocalShard(NamedTuple):
@@ -79,6 +81,7 @@ class Weights(abc.ABC):
     _held: list[Held]
     _by_expert: dict[int, list[Held]]
     _is_open = False
+    _is_decoded = False  # What was last opened is a copy of quantised weights.
     _plain: tuple[Any, int] = (), 0
 
     @abc.abstractmethod
@@ -150,12 +153,28 @@ class Weights(abc.ABC):
             yield
             return
         own = [held for held in self.held(number) if held.partition.own is not None]
+        self._is_decoded = any(is_packed(held.entry.tensor) for held in own)
         with replaced([held.entry for held in own], self.local_rows(own)):
             self._is_open = True
             try:
                 yield
             finally:
                 self._is_open = False
+
+    def sparingly(
+        self, run: Callable[..., Any], args: Sequence[Any], kwargs: Any, number: int | None = None
+    ) -> Any:
+        """`run(args, kwargs)` on opened experts. Quantised ones run again in the backward pass,
+        or autograd would keep every layer's dequantised weights until then.
+        """
+        if not (self._is_decoded and torch.is_grad_enabled()):
+            return run(args, kwargs)
+
+        def opened_run(*given: Any) -> Any:
+            with self.opened(number):
+                return run(given, kwargs)
+
+        return checkpoint(opened_run, *args, use_reentrant=False)
 
     def local_rows(self, own: Sequence[Held]) -> list[Tensor]:
         """See `local.local_rows`. Tied entries get one tensor."""

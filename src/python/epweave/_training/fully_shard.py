@@ -32,9 +32,9 @@ from .._ranks.groups import own_group
 from .._ranks.layout import Layout
 from .._ranks.placement import Placement
 from .._sharding.links import Link, divided
-from .._sharding.local import DIVIDED
+from .._sharding.local import DIVIDED, is_quantized
 from .._sharding.store import Memory
-from .._sharding.tensor import ShardedTensor
+from .._sharding.tensor import ShardedTensor, is_packed
 from .._sharding.weights import LocalShard
 from .averaging import was_reduced
 from .gradients import GradientSync
@@ -59,6 +59,7 @@ def fully_shard(model: Model, **options: Any) -> Model:
         parallel.adopt()
         # LoRA's second factors are small, and split along another dimension already.
         found = [(s, x) for s in parallel.sets for x in s.weights.shards() if not x.interleaved]
+        found = [(s, x) for s, x in found if not _stays_quantized(x.tensor, options)]
         shards = [(s.blocks[0], shard) for s, shard in found]
         dims = [_dimension(shard, s.placement, copies) for s, shard in found]
     mesh = options.pop("mesh", None) or _dense_mesh(layout)
@@ -66,6 +67,7 @@ def fully_shard(model: Model, **options: Any) -> Model:
     for_dense: Callable[..., Any] | None = options.pop("shard_placement_fn", None)
 
     before = [p for p in model.parameters() if not isinstance(p, ShardedTensor)]
+    before = [p for p in before if not is_quantized(p)]
     ignored = {*(options.pop("ignored_params", None) or ()), *(set(model.parameters()) - {*before})}
     links = _links(shards, dims)
     hidden = {id(link.unsharded): link for link in links}
@@ -103,6 +105,15 @@ def fully_shard(model: Model, **options: Any) -> Model:
     if hasattr(type(model), "generate"):
         vars(model)["generate"] = bridge.around(sharded.generate)
     return model
+
+
+def _stays_quantized(weight: Tensor, options: dict[str, Any]) -> bool:
+    """FSDP2 leaves such a weight alone, so it is given the policy's dtype here."""
+    if weight.requires_grad or not is_quantized(weight):
+        return False
+    if (dtype := getattr(options.get("mp_policy"), "param_dtype", None)) and is_packed(weight):
+        weight.data = weight.data.to(dtype)
+    return True
 
 
 def _links(shards: list[tuple[nn.Module, LocalShard]], dims: list[int]) -> list[Link]:

@@ -45,12 +45,12 @@ class LocalStep:
         gradient, state = held_like(parameter, parameter.grad), self._state.get(parameter, {})
         state.update({name: held_like(parameter, value) for name, value in state.items()})
         stamp = hash((parameter.stamp, gradient.stamp, rate))
-        part: Tensor = parameter.part.detach()
-        part.grad = gradient.part
-        self._state[part] = {n: v.part if type(v) is ShardedTensor else v for n, v in state.items()}
         for tensor in (parameter, *state.values()):
             if type(tensor) is ShardedTensor:
                 tensor.memory.begin_write()
+        part: Tensor = parameter.part.detach()
+        part.grad = gradient.part
+        self._state[part] = {n: v.part if type(v) is ShardedTensor else v for n, v in state.items()}
         self._swapped.append((part, parameter, stamp))
         return part
 
