@@ -19,42 +19,30 @@ class Clock:
     def __init__(self):
         self.seconds = 0.0
 
-    def around(self, function, sign=1):
+    def around(self, function):
         def timed(*args, **kwargs):
             start = time.thread_time()
             try:
                 return function(*args, **kwargs)
             finally:
-                self.seconds += sign * (time.thread_time() - start)
+                self.seconds += time.thread_time() - start
 
         return timed
 
 
 def time_the_checks():
-    from torch.nn import Module
-
-    from epweave._probes import loops
-    from epweave._probes.checks import SetChecks
+    from epweave._probes.listed import Joins
+    from epweave._probes.safety import Safety
     from epweave._probes.stacked import Probed
 
-    clock, run = Clock(), SetChecks.run
-    SetChecks.run = lambda self, expert, *call: clock.around(run)(self, untimed(expert), *call)
-
-    def untimed(expert):
-        if not isinstance(expert, Module):
-            return clock.around(expert, -1)
-        if "__call__" not in vars(type(expert)):
-            type(expert).__call__ = clock.around(Module.__call__, -1)
-        return expert
-
-    for owner, names in {
-        SetChecks: ["before_exchange", "compare_settings", "may_join"],
-        Probed: ["__init__", "covers", "extend", "check_load"],
-        loops.LoopWatch: ["added", "before_exchange", "second_halves", "__next__"],
-        sys.modules["epweave._boundary.calls"]: ["watch_if_due"],
-    }.items():
-        for name in names:
-            setattr(owner, name, clock.around(getattr(owner, name)))
+    clock = Clock()
+    for owner, name in (
+        (Safety, "look"),
+        (Joins, "allow"),
+        (Probed, "__init__"),
+        (Probed, "cover"),
+    ):
+        setattr(owner, name, clock.around(getattr(owner, name)))
     return clock
 
 
@@ -106,7 +94,7 @@ def main():
     from ranks import Ranks
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12, help="12 ends with a watched step")
+    parser.add_argument("--steps", type=int, default=12)
     steps = parser.parse_args().steps
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # So that freed tensors leave the peak.
     with Ranks(2, [os.environ["EPWEAVE_TRANSFORMERS_NEWEST"]]) as ranks:

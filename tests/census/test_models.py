@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from catalogue import MODELS
-from parity import assert_matches_one_process, assert_same_state, floats, held, loss_of
+from parity import assert_matches_one_process, assert_same_state, floats, held, loss_of, ways_of
 from routing import assert_replays
 
-from epweave import ExpertParallelWarning
+from epweave import ExpertParallelWarning, parallelize
 from epweave._parallel_model import ParallelModel
 
 
@@ -38,6 +38,10 @@ def _outputs_and_gradients(model):
     return floats(output) + [parameter.grad for parameter in model.parameters()]
 
 
+def _never_gathering(model):
+    return parallelize(model, gather=False)
+
+
 def _check(package, folder):
     import tiny
     import transformers
@@ -59,8 +63,11 @@ def _check(package, folder):
 
         with warnings.catch_warnings():
             warnings.simplefilter("error", ExpertParallelWarning)
-            model, reference = assert_matches_one_process(tiny.build(module, config), _run)
+            model, reference = assert_matches_one_process(
+                tiny.build(module, config), _run, parallelize=_never_gathering
+            )
         assert_same_state(model, reference)
+        assert ways_of(model) == {"dispatch"}
         assert_replays(model, _run)
         rewritten -= {type(block) for block in model.modules() if vars(block).get("ep_enable")}
         for expert_set in ParallelModel.of(model).sets:

@@ -5,10 +5,11 @@
         case.check(two_ranks, binary)
 
 A case is a file that defines `Block`, and `NAME.lib.py` beside it is its `lib` module. Its first
-line is `# expect: right`, or `# expect: right or loud` where epweave may say no instead: with a
-code from `rewrite`, an ExpertParallelError that is no timeout, or an ExpertParallelWarning.
+line is `# expect: right`, or `# expect: right or an error` where epweave may say no instead: with a
+code from `rewrite`, or an ExpertParallelError that is no timeout. A warning is never enough. With
+`# expect: untouched`, `rewrite` must neither change it nor say anything.
 
-A case takes two steps of SGD, and is right if it then matches one process or plain data
+A case takes four steps of SGD, and is right if it then matches one process or plain data
 parallelism. It may define `call(model, x, rank)`, a further loss `extra(model)`, `H`, `ROWS` (by
 rank) and `STEPS`. Or it defines `scenario(original, rewritten, rank)`, which gets both modules and
 returns "right" or what is wrong.
@@ -24,6 +25,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -31,19 +33,23 @@ import torch.distributed as dist
 from parity import held
 
 import epweave
+from epweave._parallel_model import is_parallel
 
 CASES = Path(__file__).resolve().parents[2] / "fixtures/cases"
 RIGHT, WRONG, REFUSED, RAISES, WARNS = "right", "wrong", "refused", "raises", "warns"
+UNTOUCHED = "passed over in silence"
+NOT_BATCHED = "its loop cannot be batched"
 ALLOWED = {
     "right": [RIGHT],
     "right or an error": [RIGHT, REFUSED, RAISES],
-    "right or loud": [RIGHT, REFUSED, RAISES, WARNS],
+    "untouched": [UNTOUCHED],
 }
 
 
 class Outcome(NamedTuple):
     kind: str  # REFUSED is by `rewrite`. RAISES and WARNS are at run time.
     text: str = ""
+    way: str = ""  # If it is right: that of its blocks' last calls, or several joined by "+".
 
 
 @dataclass(frozen=True)
@@ -59,23 +65,36 @@ class Case:
         assert outcome.kind in allowed, f"{outcome.kind}: {outcome.text}"
         return outcome
 
+    def check_way(self, ranks, binary, gathered, errors):
+        """The two tables give a part of the reason, by name. A case in neither must dispatch."""
+        kind, text, way = self.check(ranks, binary)
+        if self.name in errors:
+            assert kind != RIGHT
+        else:
+            assert way == ("gather" if self.name in gathered else "dispatch"), f"{kind}: {text}"
+        assert (gathered | errors).get(self.name, "") in text
+
     def outcome(self, ranks, binary, **options):
         """`options` go to `parallelize`, unless the case has a scenario."""
         original, rewritten = self.folders(binary)
         if all(f.read_bytes() == (rewritten / f.name).read_bytes() for f in original.glob("*.py")):
             said = _rewritten(binary, self.folder)[1]
             code = re.search(rf"rewritten/{self.name}/.*?(EP\d{{3}}.*)", said)
-            return Outcome(REFUSED, code[1]) if code else Outcome(WRONG, "passed over in silence")
-        outcomes = ranks.run(_outcome_here, original, rewritten, options)
-        if len({outcome.kind == RAISES for outcome in outcomes}) > 1:
-            ranks.restart()  # They may be out of step.
-        # One rank's error or warning speaks for all.
-        return min(outcomes, key=lambda o: (RAISES, WARNS, WRONG, RIGHT).index(o.kind))
+            return Outcome(REFUSED, code[1]) if code else Outcome(UNTOUCHED)
+        return outcome_on(ranks, original, rewritten, **options)
 
     def folders(self, binary):
         """The original and the rewritten copy. Each has `model.py`, which `load` imports."""
         root = Path(_rewritten(binary, self.folder)[0].name)
         return root / "original" / self.name, root / "rewritten" / self.name
+
+
+def outcome_on(ranks, original, rewritten, **options):
+    outcomes = ranks.run(_outcome_here, original, rewritten, options)
+    if len({outcome.kind == RAISES for outcome in outcomes}) > 1:
+        ranks.restart()  # They may be out of step.
+    # One rank's error or warning speaks for all.
+    return min(outcomes, key=lambda o: (RAISES, WARNS, WRONG, RIGHT).index(o.kind))
 
 
 def cases_in(folder):
@@ -121,7 +140,8 @@ def load(folder):
 def _outcome_here(original, rewritten, options):
     original, rewritten = load(original), load(rewritten)
     scenario = getattr(original, "scenario", functools.partial(compare, **options))
-    with warnings.catch_warnings(record=True) as warned:
+    spy = mock.patch.object(epweave, "parallelize", wraps=epweave.parallelize)
+    with warnings.catch_warnings(record=True) as warned, spy as parallelize:
         warnings.simplefilter("always", epweave.ExpertParallelWarning)
         try:
             said = scenario(original, rewritten, dist.get_rank())
@@ -132,11 +152,16 @@ def _outcome_here(original, rewritten, options):
     for warning in warned:
         if issubclass(warning.category, epweave.ExpertParallelWarning):
             return Outcome(WARNS, str(warning.message))
-    return Outcome(RIGHT) if said == RIGHT else Outcome(WRONG, said)
+    if said != RIGHT:
+        return Outcome(WRONG, said)
+    models = [call.args[0] for call in parallelize.call_args_list if is_parallel(call.args[0])]
+    blocks = [block for model in models for block in epweave.describe(model).values()]
+    ways = "+".join(sorted({block.way for block in blocks}))
+    return Outcome(RIGHT, "; ".join({block.reason for block in blocks}), ways)
 
 
 def compare(original, rewritten, rank, **options):
-    ranks, steps = range(dist.get_world_size()), range(getattr(original, "STEPS", 2))
+    ranks, steps = range(dist.get_world_size()), range(getattr(original, "STEPS", 4))
     start = _build(original).state_dict()
 
     # One process takes every rank's batch in turn. Replicas each keep state of their own.

@@ -55,6 +55,10 @@ def held(model):
     return sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in model.parameters())
 
 
+def ways_of(model):
+    return {block.way for block in epweave.describe(model).values()}
+
+
 def largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 

@@ -1,21 +1,24 @@
 """Every way of calling experts that generated source may use, against one process."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_matches_one_process, assert_same_state, by_hand, tokens
+from parity import assert_matches_one_process, assert_same_state, by_hand, tokens, ways_of
 from torch import nn
 
 import epweave
 from epweave._dispatch.collective import CollectiveDispatcher
+from epweave._dispatch.listed_set import ListedSet
 from epweave._ranks.layout import world_layout
 from epweave._ranks.placement import Placement
 from epweave._setup import parallelize as _parallelize
 
 stacked, loops = by_hand("stacked_calls"), by_hand("loops")
 CASES = [cls.__name__ for cls in stacked.RIGHT + loops.RIGHT]
+GATHERED = []
 
 
 def build(case, count=6):
@@ -59,6 +62,7 @@ def chunk_per_expert(model):
 def _match(case, run, parallelize=epweave.parallelize, count=6):
     models = assert_matches_one_process(build(case, count), run, parallelize=parallelize)
     assert_same_state(*models)
+    assert ways_of(models[0]) == {"gather" if case in GATHERED else "dispatch"}
 
 
 def _match_on_two(case):
@@ -97,7 +101,7 @@ def _held(case):
     model = build(case)
     before = sum(p.numel() for p in model[1].experts.parameters())
     experts = epweave.parallelize(model)[1].experts
-    return sum(p.untyped_storage().nbytes() // 4 for p in experts.parameters()) / before
+    return sum(p.to_local().untyped_storage().nbytes() // 4 for p in experts.parameters()) / before
 
 
 @pytest.mark.parametrize("case", ["Plain", "Flat", "Loop"])
@@ -134,55 +138,35 @@ def test_ranks_start_from_the_first_ranks_weights(two_ranks, case):
 
 
 def _hooks(case):
-    model = build(case)
-    rows = []
-    for module in model[1].experts if case == "Loop" else [model[1].experts]:
-        module.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
-    different_batches(epweave.parallelize(model), dist.get_rank())
-    return sum(rows)
+    seen = []
+    for model in (build(case), epweave.parallelize(build(case))):
+        seen.append(rows := [])
+        for module in model[1].experts if case == "Loop" else [model[1].experts]:
+            module.register_forward_hook(lambda _, args, __, rows=rows: rows.append(args[0]))
+        different_batches(model, dist.get_rank())
+    assert seen[0]
+    torch.testing.assert_close(*seen)
 
 
 @pytest.mark.parametrize("case", ["Plain", "Loop"])
-def test_hooks_on_experts_see_each_real_row_once(two_ranks, case):
-    assert sum(two_ranks.run(_hooks, case)) == (2 * 3 + 2 * 4) * 2
+def test_hooks_on_experts_see_what_they_would_without_epweave(two_ranks, case):
+    two_ranks.run(_hooks, case)
 
 
-class _Recording(nn.Linear):
-    def forward(self, x):
-        if isinstance(self.weight, nn.Parameter):  # And so not a probe's copy.
-            _calls.append(len(x))
-        return super().forward(x)
-
-
-class _Centring(_Recording):
+class _Centring(nn.Linear):
     def forward(self, x):
         return super().forward(x - x.mean(0))
 
 
-class _Counting(_Recording):
-    seen = 0
-
-    def forward(self, x):
-        self.seen += 1
-        return super().forward(x)
-
-
-_calls = []
-
-
 def _calls_made(cls):
-    def run(model, rank):
-        _calls.clear()
-        return model(tokens(rank, 5, 12))
-
     torch.manual_seed(0)
-    assert_matches_one_process(loops.Loop(2, lambda: cls(12, 12)), run)
-    return _calls
+    model = loops.Loop(2, lambda: cls(12, 12))
+    with mock.patch.object(ListedSet, "_call", autospec=True, side_effect=ListedSet._call) as spy:
+        assert_matches_one_process(model, lambda model, rank: model(tokens(rank, 5, 12)), steps=1)
+    return [len(call.args[2][0]) for call in spy.call_args_list]
 
 
-@pytest.mark.parametrize(
-    ("cls", "rows"), [(_Recording, [10]), (_Centring, [5, 5]), (_Counting, [5, 5])]
-)
+@pytest.mark.parametrize(("cls", "rows"), [(nn.Linear, [10]), (_Centring, [5, 5])])
 def test_rows_are_joined_only_for_an_expert_that_cannot_tell(two_ranks, cls, rows):
     assert two_ranks.run(_calls_made, cls) == [rows, rows]
 
@@ -190,9 +174,9 @@ def test_rows_are_joined_only_for_an_expert_that_cannot_tell(two_ranks, cls, row
 def _layers_that_differ():
     model = nn.ModuleList(stacked.Block(stacked.ListOfGains()) for _ in range(2))
     model[0].experts.gains = [1.0] * 6
-    epweave.parallelize(model)[0](tokens(0, 2, 3, 12))
-    with pytest.raises(epweave.ExpertParallelError, match="cannot be split"):
-        model[1](tokens(0, 2, 3, 12))
+    for layer in epweave.parallelize(model):
+        layer(tokens(0, 2, 3, 12))
+    assert [block.way for block in epweave.describe(model).values()] == ["dispatch", "gather"]
 
 
 def test_one_layers_probe_does_not_vouch_for_a_different_layer(two_ranks):

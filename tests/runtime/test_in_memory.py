@@ -220,7 +220,7 @@ def test_what_runs_must_be_what_the_file_says(two_ranks, tmp_path):
 def _declared(folder):
     sys.path.append(str(folder))
     model = epweave.parallelize(imported(folder / "declared_blocks.py").Indexed())
-    assert len(model.table.weight) == len(epweave.local_experts(model)) == 2
+    assert len(model.table.weight.to_local()) == len(epweave.local_experts(model)) == 2
 
 
 def test_settings_hold(two_ranks, tmp_path):

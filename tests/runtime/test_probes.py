@@ -1,50 +1,43 @@
-"""Probes and watches leave no trace, stop when they should, and say when memory is the cause."""
+"""The choice between dispatching and gathering follows hooks and settings, and leaves no trace."""
 
 import contextlib
 import copy
 import io
 import random
-import types
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from epweave._sharding.references import RemoteWeight
+from parity import assert_close, tokens
 from torch import nn
 
 import epweave
-from epweave._probes import checks, stacked
-from epweave._probes.state import State
+from epweave._probes import safety, stacked
+from epweave._sharding.stacked_weights import StackedWeights
 
 H, E = 8, 4
-ROWS = []
+
+
+def scaled(module, y):
+    if module.is_noisy:
+        print(random.random())
+    return y * module.gain * len(module.known)
 
 
 class Expert(nn.Linear):
-    def __init__(self, notes):
+    def __init__(self):
         super().__init__(H, H)
-        self.notes, self.gain = notes, 1.0
+        self.is_noisy, self.gain, self.known = False, 1.0, {0}
 
     def forward(self, x):
-        if self.notes is not None:
-            note(self.notes, x)
-        return super().forward(x) * self.gain
-
-
-def note(notes, x):
-    ROWS.append(len(x))
-    notes.deep["calls"] += 1
-    notes.total.add_(1)
-    print(random.random())
+        return scaled(self, super().forward(x))
 
 
 class Listed(nn.Module):
-    def __init__(self, notes=None):
+    def __init__(self):
         super().__init__()
-        self.experts = nn.ModuleList(Expert(notes) for _ in range(E))
-        self.decayed = [expert.weight for expert in self.experts]
+        self.experts = nn.ModuleList(Expert() for _ in range(E))
 
     def forward(self, x):
         out = 0
@@ -54,20 +47,19 @@ class Listed(nn.Module):
 
 
 class Experts(nn.Module):
-    def __init__(self, notes):
+    def __init__(self):
         super().__init__()
-        self.notes, self.gain, self.w = notes, 1.0, nn.Parameter(torch.randn(E, H, H))
+        self.w = nn.Parameter(torch.randn(E, H, H))
+        self.is_noisy, self.gain, self.known = False, 1.0, {0}
 
     def forward(self, x, index, gates):
-        if self.notes is not None:
-            note(self.notes, x)
-        return torch.einsum("th,tkho,tk->to", x, self.w[index], gates) * self.gain
+        return scaled(self, torch.einsum("th,tkho,tk->to", x, self.w[index], gates))
 
 
 class Stacked(nn.Module):
-    def __init__(self, notes=None):
+    def __init__(self):
         super().__init__()
-        self.experts = Experts(notes)
+        self.experts = Experts()
 
     def forward(self, x):
         gates, index = x[:, :E].softmax(-1).topk(E)
@@ -77,22 +69,37 @@ class Stacked(nn.Module):
 each_kind = pytest.mark.parametrize("kind", [Listed, Stacked])
 
 
-def _parallel(kind, *args):
-    torch.manual_seed(0)
-    return epweave.parallelize(kind(*args))
+class Pair:
+    """A parallel model, and one that is not, which get the same changes."""
+
+    def __init__(self, kind):
+        torch.manual_seed(0)
+        self.reference = kind()
+        self.model = epweave.parallelize(copy.deepcopy(self.reference))
+
+    def experts(self):
+        modules = (*self.model.modules(), *self.reference.modules())
+        return [module for module in modules if isinstance(module, Expert | Experts)]
+
+    def way(self, **settings):
+        for expert in self.experts():
+            vars(expert).update(settings)
+        x = tokens(dist.get_rank(), 5, H)
+        assert_close(self.model(x), self.reference(x), "the output")
+        return epweave.describe(self.model)[""].way
 
 
 def _no_trace(kind):
-    notes = types.SimpleNamespace(deep={"calls": 0}, total=torch.zeros(()))
-    model, printed = _parallel(kind, notes), io.StringIO()
-    ROWS.clear()
+    pair, printed = Pair(kind), io.StringIO()
+    for expert in pair.experts():
+        expert.is_noisy = True
     random.seed(0)
     with contextlib.redirect_stdout(printed):
-        model(torch.randn(5, H)).sum().backward()
-    assert ([5] * 4 if kind is Listed else [20]) == ROWS
-    assert notes.deep["calls"] == notes.total == len(ROWS)
+        pair.model(torch.randn(5, H)).sum().backward()
     stream = random.Random(0)
-    assert printed.getvalue().split() == [str(stream.random()) for _ in ROWS]
+    lines = printed.getvalue().split()
+    assert 1 <= len(lines) <= E
+    assert lines == [str(stream.random()) for _ in lines]
 
 
 @each_kind
@@ -100,93 +107,104 @@ def test_a_probe_leaves_no_trace(two_ranks, kind):
     two_ranks.run(_no_trace, kind)
 
 
-@contextlib.contextmanager
-def _counting(owner, name):
-    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as spy:
-        yield spy
-
-
 def _steady(kind):
-    model, x = _parallel(kind).requires_grad_(False), torch.randn(5, H)
-    for _ in range(4):
-        model(x)
-    with _counting(State, "look") as looks, _counting(State, "__init__") as walks:
-        for _ in range(11):
-            model(x)
-        assert (looks.call_count, walks.call_count) == (0, 0)
-        model(x)
-        assert looks.call_count > 0
+    pair = Pair(kind)
+    pair.way()
+    with mock.patch.object(safety, "Reach") as walks, mock.patch.object(stacked, "Trial") as trials:
+        assert [pair.way() for _ in range(5)] == ["dispatch"] * 5
+    assert (walks.call_count, trials.call_count) == (0, 0)
 
 
 @each_kind
-def test_steady_steps_are_not_watched(two_ranks, kind):
+def test_steady_steps_are_not_examined_again(two_ranks, kind):
     two_ranks.run(_steady, kind)
 
 
-def _scheduled(kind):
-    model, x = _parallel(kind).requires_grad_(False), torch.randn(5, H)
-    probe = (checks, "treats_rows_apart") if kind is Listed else (stacked, "_signature_of")
-    with warnings.catch_warnings(), _counting(*probe) as probes:
-        warnings.simplefilter("error", epweave.ExpertParallelWarning)
-        for step in range(60):
-            for module in model.modules():
-                module.gain = 1 + step / 100
-            model(x)
-        assert 8 <= probes.call_count <= 14
-        for module in model.modules():
-            module.gain = 4.0 + dist.get_rank()
-        warnings.simplefilter("always")
-        with pytest.warns(epweave.ExpertParallelWarning, match="read `gain`, which is"):
-            model(x)
+def _settings(kind):
+    pair, rank = Pair(kind), dist.get_rank()
+    assert {pair.way(gain=1 + step / 100) for step in range(12)} == {"dispatch"}
+    assert pair.way(gain=1.11 + rank / 100) == "gather"
+    assert "gain`, which differs between ranks" in epweave.describe(pair.model)[""].reason
+    gain = torch.ones(H)
+    assert pair.way(gain=gain) == "dispatch"
+    gain[3] += rank
+    assert pair.way() == "gather"
+    # These collide, as strings do by each process's seed, so that the ranks' orders differ.
+    assert pair.way(gain=2.0, known=set([0, 8, 16][:: 1 - 2 * rank])) == "dispatch"
+    assert pair.way(known={0, 8 + rank}) == "gather"
 
 
 @each_kind
-def test_a_scheduled_setting_is_probed_rarely_and_still_compared(two_ranks, kind):
-    two_ranks.run(_scheduled, kind)
+def test_a_block_gathers_while_a_setting_differs_between_ranks(two_ranks, kind):
+    two_ranks.run(_settings, kind)
+
+
+def _only_serving(kind):
+    pair = Pair(kind)
+    for expert in pair.experts():
+        expert.gain = 1 + dist.get_rank()
+    with torch.no_grad(), epweave.join(pair.model):
+        if dist.get_rank() == 0:
+            assert pair.way() == "gather"
+
+
+@each_kind
+def test_the_settings_of_a_rank_that_only_serves_count_too(two_ranks, kind):
+    two_ranks.run(_only_serving, kind)
+
+
+def _hooked(kind):
+    pair = Pair(kind)
+    assert pair.way() == "dispatch"
+    hooked = pair.experts() if dist.get_rank() == 1 else ()
+    hooks = [expert.register_forward_hook(lambda _, x, y: y - y.mean(0)) for expert in hooked]
+    assert pair.way() == "gather"
+    for hook in hooks:
+        hook.remove()
+    assert pair.way() == "dispatch"
+
+
+@each_kind
+def test_a_block_gathers_while_one_rank_has_a_hook(two_ranks, kind):
+    two_ranks.run(_hooked, kind)
 
 
 def _copied(kind):
-    model = _parallel(kind).requires_grad_(False)
-    model(torch.randn(5, H))
-    twin = copy.deepcopy(model)
-    twin(torch.randn(5, H))
-    for module in twin.modules():
-        module.gain = dist.get_rank()
-    with pytest.warns(epweave.ExpertParallelWarning, match="read `gain`"):
-        twin(torch.randn(5, H))
+    pair = Pair(kind)
+    pair.way()
+    pair.model = copy.deepcopy(pair.model)
+    assert [pair.way(), pair.way(gain=dist.get_rank())] == ["dispatch", "gather"]
 
 
 @each_kind
-def test_a_copy_of_the_model_has_checks_of_its_own(two_ranks, kind):
+def test_a_copy_of_the_model_decides_for_itself(two_ranks, kind):
     two_ranks.run(_copied, kind)
 
 
 def _out_of_memory():
-    model = _parallel(Stacked).requires_grad_(False)
-    lack = mock.patch.object(stacked.Trial, "agrees", side_effect=torch.OutOfMemoryError())
-    with lack, pytest.raises(epweave.ExpertParallelError, match=r"memory.*no fault"):
-        model(torch.randn(5, H))
-    model(torch.randn(5, H))
-    with lack, pytest.warns(epweave.ExpertParallelWarning, match=r"memory.*batch of this size"):
-        assert model(torch.randn(10, H)).shape == (10, H)
+    pair = Pair(Stacked)
+    with mock.patch.object(stacked.Trial, "agrees", side_effect=torch.OutOfMemoryError()):
+        assert pair.way() == "gather"
+    assert pair.way() == "dispatch"
 
 
-def test_a_lack_of_memory_is_not_blamed_on_the_model(two_ranks):
+def test_a_probe_that_lacks_memory_is_tried_again(two_ranks):
     two_ranks.run(_out_of_memory)
 
 
-def _stored_references():
-    model = _parallel(Listed)
-    remote = [isinstance(weight, RemoteWeight) for weight in model.decayed]
-    assert remote == [number // 2 != dist.get_rank() for number in range(E)]
-    before = [weight.detach().clone() for weight in model.decayed if type(weight) is nn.Parameter]
-    optimizer = torch.optim.AdamW(model.decayed)
-    model(torch.randn(5, H)).sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    after = [weight for weight in model.decayed if type(weight) is nn.Parameter]
-    assert not any(map(torch.equal, before, after))
+class WithModality(Experts):
+    def forward(self, x, modality, index, gates):
+        return super().forward(x * torch.tensor([1.0, 2.0])[modality, None], index, gates)
 
 
-def test_stored_references_hold_no_memory_and_still_suit_an_optimizer(two_ranks):
-    two_ranks.run(_stored_references)
+def test_a_reading_that_indexes_out_of_range_is_found_on_the_cpu():
+    index = torch.rand(6, E).topk(2).indices
+    call = dict(enumerate([torch.randn(6, H), torch.arange(6) % 2, index, torch.rand(6, 2)]))
+    weights = StackedWeights(WithModality(), "")
+    verdicts = {
+        (reading.index.key, stacked._indexes_out_of_range(weights, reading))
+        for reading in stacked.candidates("routed", call, E)
+        if isinstance(reading, stacked.Routed) and reading.x == 0
+    }
+    assert (1, True) in verdicts
+    assert (2, False) in verdicts

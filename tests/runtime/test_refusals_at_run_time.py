@@ -1,5 +1,6 @@
 """What the runtime refuses. Each test raises on every rank, so none of them was left waiting."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_matches_one_process, by_hand, tokens
+from parity import assert_matches_one_process, by_hand, tokens, ways_of
 from torch import nn
 
 import epweave
@@ -48,13 +49,16 @@ def test_a_model_that_is_not_parallel():
 
 
 def _cannot_be_sliced(case):
-    model = epweave.parallelize(stacked.Block(getattr(stacked, case)()))
-    with refused(r"Block \(experts\): "):
-        model(batch())
+    torch.manual_seed(0)
+    model = stacked.Block(getattr(stacked, case)()).requires_grad_(case != "ChangesInput")
+    with refused(r"Block: it would have to gather.*Or leave out gather=False"):
+        epweave.parallelize(copy.deepcopy(model), gather=False)(tokens(0, 2, 150, 12))
+    assert_matches_one_process(model, lambda model, rank: model(tokens(rank, 2, 150, 12)))
+    assert ways_of(model) == {"gather"}
 
 
 @pytest.mark.parametrize("case", [cls.__name__ for cls in stacked.WRONG])
-def test_modules_that_slicing_would_change(two_ranks, case):
+def test_modules_that_slicing_would_change_are_gathered(two_ranks, case):
     two_ranks.run(_cannot_be_sliced, case)
 
 
@@ -77,6 +81,22 @@ def test_a_block_that_reads_its_experts_gets_the_whole(two_ranks):
     two_ranks.run(_reading_the_weights)
 
 
+class Sharing(loops.Loop):
+    def forward(self, x):
+        return super().forward(x) + self.shared(x)
+
+
+def _tied_to_dense():
+    torch.manual_seed(0)
+    model = Sharing()
+    model.shared = model.experts[0]
+    assert_matches_one_process(model, lambda model, rank: model(tokens(rank, 5, 12)))
+
+
+def test_an_expert_may_also_be_a_part_of_the_dense_model(two_ranks):
+    two_ranks.run(_tied_to_dense)
+
+
 def _none_entry(block):
     block.experts[0] = None
 
@@ -86,7 +106,7 @@ def _own_ep_size(block):
 
 
 def _newer_format(block):
-    block.__class__ = type("Loop", (loops.Loop,), {"_ep_format": 3, "_ep_regions": ()})
+    block.__class__ = type("Loop", (loops.Loop,), {"_ep_format": 4, "_ep_regions": ()})
 
 
 def _hub_kernel(block):
@@ -95,10 +115,6 @@ def _hub_kernel(block):
 
 def _tied_across_ranks(block):
     block.experts[5][0].weight = block.experts[0][0].weight
-
-
-def _tied_to_dense(block):
-    block.shared = block.experts[0]
 
 
 def _refused_on_one_rank(spoil, pattern):
@@ -120,7 +136,6 @@ def _refused_on_one_rank(spoil, pattern):
         (_newer_format, "newer epweave"),
         (_hub_kernel, "`forward` was replaced"),
         (_tied_across_ranks, "placed on other ranks"),
-        (_tied_to_dense, "every rank needs"),
     ],
 )
 def test_parallelize_refuses_and_leaves_the_model_whole(two_ranks, spoil, pattern):
@@ -134,10 +149,6 @@ def _bad_arguments():
         epweave.parallelize(loops.Loop(), executor="fast")
     with refused("ranks differ"):
         epweave.parallelize(loops.Loop(4 + dist.get_rank()))
-    unstacked = loops.Loop().experts
-    unstacked.choices = 6
-    with refused("no weights stacked.*epweave rewrite"):
-        epweave.parallelize(stacked.Block(unstacked))
 
 
 def test_bad_arguments(two_ranks):
@@ -250,10 +261,8 @@ def test_guard_finds_shared_storage_and_containers(two_ranks, mode):
 
 def _out_of_step():
     model = epweave.parallelize(nn.ModuleList([loops.Loop(), stacked.Block(stacked.Plain())]))
-    with refused(r"out of step: ranks \[0\] are at Loop \(0.experts\).* Block \(1.experts\)"):
+    with refused(r"out of step: ranks \[0\] are at Loop \(0\).* Block \(1.experts\)"):
         model[dist.get_rank()](batch())
-    with refused("Loop .*whether gradients"), torch.set_grad_enabled(dist.get_rank() == 0):
-        model[0](batch())
 
     outputs = [model[0](batch()) for _ in range(2)]
     with refused("out of step.*backward"):

@@ -17,6 +17,7 @@ from parity import (
     assert_same_state,
     loss_of,
     tokens,
+    ways_of,
 )
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -53,6 +54,7 @@ def _block_matches(folder, name):
             assert torch.equal(model(x), original["Block"]().train(training)(x))
             pair = assert_matches_one_process(model, lambda m, r, n=lengths: m(tokens(r, n[r], 8)))
             assert_same_state(*pair)
+            assert ways_of(model) == {"dispatch"}
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FIXTURES.glob("blocks/*.py")))
@@ -93,7 +95,7 @@ def _declared_forms(folder):
     blocks = _load(folder, "declared_blocks")
     model = blocks.whole()
     _matches_joined_batch(model, blocks.whole())
-    assert len(model[1].table.weight) == 4 // dist.get_world_size()
+    assert len(model[1].table.weight.to_local()) == 4 // dist.get_world_size()
     with pytest.raises(epweave.ExpertParallelError, match=r"Indexed \(1\).*pad the batches"):
         model(tokens(0, 4 + dist.get_rank(), 8))
 

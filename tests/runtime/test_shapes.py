@@ -1,8 +1,7 @@
-"""Blocks of every shape, batched or stepwise, on two ranks against one process."""
+"""Blocks of every shape, dispatched, stepwise or gathered, on two ranks against one process."""
 
 import copy
 import functools
-import json
 import shutil
 import subprocess
 
@@ -17,12 +16,29 @@ from torch.utils.checkpoint import checkpoint
 
 import epweave
 
-STEPWISE = {"closure_late_binding", "explicit_forward", "helper_other_file_pure", "merged_weights"}
-STEPWISE |= {"given_experts_of_two_kinds", "remaining_mask_cascade", "try_in_loop"}
+# Why each gathers. Any other case must dispatch.
+GATHERED = {
+    **dict.fromkeys(
+        """closure_late_binding explicit_forward helper_other_file_pure remaining_mask_cascade
+        try_in_loop""".split(),  # noqa: SIM905
+        cases.NOT_BATCHED,
+    ),
+    **dict.fromkeys(
+        """closure_reads_global collective_in_stepwise embedding_rows given_experts_of_two_kinds
+        groups_as_count merged_weights method_of_experts one_member_dict own_autograd
+        stacked_in_closure stacked_side_path""".split(),  # noqa: SIM905
+        "its source uses the experts in a way that cannot be split",
+    ),
+    "expert_grid": "its result has no row for each token",
+    "experts_in_dim1": "it fails on a test input",
+    "image_routing": "fit no known kind of call",
+    "one_token_autocast": "arguments of different dtypes",
+    "stacked_unflattened": "it fails on a test input",
+}
+NOT_RUN = {"not_moe": "", "own_sharding": "already shards them itself"}
 LOUD = {
-    "LoudAboutState": "reads the expert's `calls`",
-    "LoudAboutSetting": "sets `number` on an expert",
-    "LoudAboutChangedWeight": "changes `0.up.bias` in place",
+    "LoudAboutState": "the experts change `calls`",
+    "LoudAboutChangedWeight": "the block changes `bias`",
     "LoudAboutCheckpoint": "checkpoints code that runs stepwise",
     "LoudOnEveryRank": "only on the first rank",
 }
@@ -30,19 +46,12 @@ LOUD = {
 
 @cases.each("shapes")
 def test_case(two_ranks, binary, case):
-    case.check(two_ranks, binary)
+    case.check_way(two_ranks, binary, GATHERED, NOT_RUN)
 
 
-def test_only_the_cases_that_need_it_run_stepwise(binary):
-    command = [binary, "explain", "--output-format", "json", cases.CASES / "shapes"]
-    files = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["files"]
-    stepwise = {
-        file["path"].rpartition("/")[2].removesuffix(".py")
-        for file in files
-        for block in file["blocks"]
-        if any(region["runs"] == "stepwise" for region in block["regions"])
-    }
-    assert stepwise == STEPWISE
+@pytest.mark.parametrize("name", [n for n, why in GATHERED.items() if why == cases.NOT_BATCHED])
+def test_a_loop_that_may_not_gather_runs_stepwise(two_ranks, binary, name):
+    assert cases.Case("shapes", name).check(two_ranks, binary, gather=False).way == "stepwise"
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +86,11 @@ def _blocks(folder):
     }
 
 
-def _all_match(folder, executor, reentrant, lengths, ep_size=2):
+def _must(cls):
+    return any(kind == "gather" for _, kind, _ in cls._ep_regions)
+
+
+def _all_match(folder, executor, reentrant, lengths, ep_size=2, gather=False):
     blocks = {name: cls for name, cls in _blocks(folder).items() if name not in LOUD}
     for name, cls in blocks.items():
         try:
@@ -85,7 +98,10 @@ def _all_match(folder, executor, reentrant, lengths, ep_size=2):
                 Checkpointed(cls(), reentrant),
                 lambda model, rank: model(tokens(rank, lengths[rank], 8)),
                 parallelize=functools.partial(
-                    epweave.parallelize, ep_size=ep_size, executor=executor
+                    epweave.parallelize,
+                    ep_size=ep_size,
+                    executor=executor,
+                    gather=gather or _must(cls),
                 ),
                 tolerance=2e-2 if name == "ChangesModes" else 1e-4,  # That one uses bfloat16.
             )
@@ -104,11 +120,15 @@ def _all_match(folder, executor, reentrant, lengths, ep_size=2):
     ],
 )
 def test_stepwise_matches_one_process(two_ranks, running, executor, reentrant, lengths):
-    assert two_ranks.run(_all_match, running, executor, reentrant, lengths) == [10, 10]
+    assert two_ranks.run(_all_match, running, executor, reentrant, lengths) == [11, 11]
+
+
+def test_the_same_blocks_gathered(two_ranks, running):
+    assert two_ranks.run(_all_match, running, "collective", False, (7, 0), gather=True) == [11, 11]
 
 
 def test_stepwise_in_a_group_that_has_no_tokens(two_ranks, running):
-    assert two_ranks.run(_all_match, running, "collective", None, (7, 0), 1) == [10, 10]
+    assert two_ranks.run(_all_match, running, "collective", None, (7, 0), 1) == [11, 11]
 
 
 def _inference_matches(folder):
@@ -117,7 +137,7 @@ def _inference_matches(folder):
             model, x = cls().eval(), tokens(dist.get_rank(), 5 + dist.get_rank(), 8)
             with torch.inference_mode():
                 expected = copy.deepcopy(model)(x)
-            epweave.parallelize(model)
+            epweave.parallelize(model, gather=_must(cls))
             with torch.inference_mode():
                 assert_close(model(x), expected, name)
 
@@ -127,10 +147,10 @@ def test_stepwise_in_inference_mode(two_ranks, running):
 
 
 def _is_loud(folder, name):
-    model = epweave.parallelize(_blocks(folder)[name]())
+    model = _blocks(folder)[name]()
     members = list(model.experts)
     with pytest.raises((epweave.ExpertParallelError, ValueError), match=LOUD[name]):
-        model(tokens(0, 9 + dist.get_rank(), 8))
+        epweave.parallelize(model, gather=False)(tokens(0, 9 + dist.get_rank(), 8))
     assert list(model.experts) == members
 
 
@@ -141,14 +161,20 @@ def test_what_stepwise_cannot_do_raises_on_every_rank(two_ranks, running, name):
 
 def _stored(path):
     stored = {"__name__": "stored"}
-    exec(compile(path.read_text(), "<stored>", "exec"), stored)
+    exec(compile(path.read_text(), path, "exec"), stored)
     torch.manual_seed(0)
     return stored["Block"]()
 
 
 def _stored_source_runs(paths):
     for path in paths:
-        assert_matches_one_process(_stored(path), lambda m, r: m(tokens(r, 9 + r, 8)), steps=1)
+        for gather in (True, False):
+            assert_matches_one_process(
+                _stored(path),
+                lambda m, r: m(tokens(r, 9 + r, 8)),
+                parallelize=functools.partial(epweave.parallelize, gather=gather),
+                steps=1,
+            )
 
 
 def test_source_that_was_stored_in_format_2_runs(two_ranks, repository):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ._parallel_model import expert_parameters as expert_parameters
     from ._replay.routes import record_routing as record_routing
     from ._replay.routes import replay_routing as replay_routing
+    from ._setup.describe import describe as describe
     from ._setup.parallelize import parallelize as parallelize
     from ._training.clipping import clip_grad_norm_ as clip_grad_norm_
     from ._training.fully_shard import fully_shard as fully_shard
@@ -41,6 +42,7 @@ _EXPORTS = {
     "LaunchGraph": "_launch",
     "TrainingState": "_checkpoints.training_state",
     "clip_grad_norm_": "_training.clipping",
+    "describe": "_setup.describe",
     "dump": "_diagnostics.dump",
     "expert_loads": "_balancing.loads",
     "expert_parameters": "_parallel_model",

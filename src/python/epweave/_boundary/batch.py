@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from .._compat.torch import pytree, version_of
 from .._dispatch.listed_set import versioned
 from .._errors import refusal
-from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
 from .calls import CHANGED_INPUT, SHARED_MEMORY, Calls
+from .proxies import member_of
 from .rounds import Call, Numbered, Rounds
-from .stand_ins import member_of
 
 Value = TypeVar("Value")
 
@@ -34,7 +33,6 @@ class Batch:
         self._rounds = rounds
         self._own = rounds if is_outermost else None
         self._pending: list[_Pending] = []
-        self._watch: LoopWatch | None = None
 
     @torch.compiler.disable
     def __enter__(self) -> Batch:
@@ -60,12 +58,12 @@ class Batch:
 
         # Containers are copied, since a later pass of the loop may change them.
         args, kwargs = pytree.tree_map_only(Tensor, note, (args, kwargs))
-        self._append(_Pending((function, args, kwargs), versions, keep))
+        self._pending.append(_Pending((function, args, kwargs), versions, keep))
 
     @torch.compiler.disable
     def skip(self, keep: Any) -> None:
         """For a pass of the loop that calls no expert, and has a second half all the same."""
-        self._append(_Pending(None, [], keep))
+        self._pending.append(_Pending(None, [], keep))
 
     @torch.compiler.disable
     def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:
@@ -75,16 +73,12 @@ class Batch:
         pending, self._pending = self._pending, []
         if any(version_of(t) != version for each in pending for t, version in each.versions):
             self._refuse(*CHANGED_INPUT)
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            watch.before_exchange()
         calls = [each.call for each in pending if each.call is not None]
         if self._rounds is None:
             results = iter([function(*args, **kwargs) for function, args, kwargs in calls])
         else:
             results = iter(self._rounds.run_all(calls, is_batch=True))
-        pairs = [(each.call and next(results), each.keep) for each in pending]
-        return iter(pairs) if watch is None else watch.second_halves(pairs)
+        return iter([(each.call and next(results), each.keep) for each in pending])
 
     @torch.compiler.disable
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,13 +108,6 @@ class Batch:
     @torch.compiler.disable
     def finish(self, value: Value) -> Value:
         return value if self._own is None else self._own.finish(value)
-
-    def _append(self, pending: _Pending) -> None:
-        if not self._pending and self._rounds is not None:
-            self._watch = watch_if_due(self._rounds.checks, member_of)
-        if self._watch is not None:
-            self._watch.added([tensor for tensor, _ in pending.versions], pending.keep)
-        self._pending.append(pending)
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:
         if self._rounds is None:

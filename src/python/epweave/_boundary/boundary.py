@@ -10,12 +10,17 @@ Format 2 adds:
     boundary.stepwise(self._forward_impl, *args, **kwargs)    # the original, within rounds
     boundary.inline(run_experts, *args)             # code over the block's own stacked weights
 
+Format 3 adds:
+
+    boundary.gathered(self._forward_impl, *args, **kwargs)    # the original, on whole weights
+
 Rewritten files outlive this package's versions, so these names and their meaning are fixed.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -26,13 +31,14 @@ from .._dispatch.anchors import anchored
 from .._dispatch.expert_set import ExpertSet
 from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
+from .._probes.wrappers import name_of
 from .._ranks.layout import Layout
 from .batch import Batch
 from .calls import Calls
 from .declared import Declared
-from .errands import serving
-from .expert_code import name_of
 from .rounds import Rounds, open_rounds
+from .rpc import serving
+from .ways import Chooser
 
 
 class Boundary:
@@ -45,44 +51,53 @@ class Boundary:
         self.sets = sets  # None where the module is or holds a rewritten block of its own.
         self.on_entry: list[Callable[[], None]] = []  # Run before each use of a set.
         self.contract: Declared | None = None
-        self._loose: list[Tensor] = []  # Anchors that a method's result had no tensor to carry.
+        self.chooser: Chooser | None = None  # None if no set is used outside its contract.
+
+    @property
+    def own_sets(self) -> list[ExpertSet]:
+        return list(dict.fromkeys(filter(None, self.sets.values())))
 
     @torch.compiler.disable
     def call(self, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        expert_set = self._find(experts)
-        if isinstance(expert_set, StackedSet):
-            if (rounds := open_rounds([expert_set])) is not None:
-                return rounds.run_stacked(expert_set, args, kwargs)
-            return expert_set.call(args, kwargs)
-        return experts(*args, **kwargs)
+        return self._call(experts, experts, args, kwargs)
 
     @torch.compiler.disable
     def inline(self, code: Callable[..., Tensor], /, *args: Any) -> Any:
-        return self.call(self.block, name_of(code), *args)
+        def whole(_name: str, *args: Any) -> Tensor:
+            return code(self.block, *args)
+
+        return self._call(self.block, whole, (name_of(code), *args), {})
 
     @torch.compiler.disable
     def begin(self, experts: nn.Module | None) -> Calls | Batch:
         expert_set = None if experts is None else self._find(experts)
         if expert_set is not None and (serving.get() or open_rounds([expert_set])):
             return self.rounds()
-        return Calls(expert_set, self._loose)
+        if expert_set is not None and self.chooser is not None:
+            self.chooser.check_entered()
+        return Calls(expert_set, self.chooser)
 
     @torch.compiler.disable
     def rounds(self) -> Batch:
-        sets = list(dict.fromkeys(filter(None, self.sets.values())))
-        if serving.get() or not sets:
+        if serving.get() or self.chooser is None:
             return Batch(self.label, None, is_outermost=False)
-        if (rounds := open_rounds(sets)) is not None:
+        if (rounds := open_rounds(self.chooser.sets)) is not None:
             return Batch(self.label, rounds, is_outermost=False)
+        self.chooser.check_entered()
         for step in self.on_entry:
             step()
-        rounds = Rounds(self.label, self.block, sets, self._loose)
-        return Batch(self.label, rounds, is_outermost=True)
+        return Batch(self.label, Rounds(self.chooser), is_outermost=True)
 
     @torch.compiler.disable
     def stepwise(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.rounds() as calls:
             return calls.finish(original(*args, **kwargs))
+
+    @torch.compiler.disable
+    def gathered(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.chooser is None:
+            return original(*args, **kwargs)
+        return self.chooser.enter("forward", original, args, kwargs)
 
     @torch.compiler.disable
     def declared(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,16 +106,22 @@ class Boundary:
             return original(*args, **kwargs)
         for step in self.on_entry:
             step()
-        sets = [expert_set for expert_set in self.sets.values() if expert_set is not None]
-        return self.contract(original.__self__, sets, original, (args, kwargs))
+        return self.contract(original.__self__, self.own_sets, original, (args, kwargs))
 
     def anchor_loose_ends(self, block: nn.Module, args: Any, output: Any) -> Any:
         """A forward hook, for helper methods that leave their result in an argument."""
-        if not self._loose:
+        if self.chooser is None or not self.chooser.loose:
             return output
-        anchors = self._loose.copy()
-        self._loose.clear()
+        anchors, self.chooser.loose = self.chooser.loose, []
         return anchored(output, anchors)[0]
+
+    def _call(self, experts: nn.Module, whole: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        expert_set = self._find(experts)
+        if not isinstance(expert_set, StackedSet) or self.chooser is None:
+            return whole(*args, **kwargs)
+        call = functools.partial(self.chooser.call, expert_set, whole, args, kwargs)
+        rounds = open_rounds([expert_set])
+        return call() if rounds is None else rounds.run_stacked(expert_set, call)
 
     def _find(self, experts: nn.Module) -> ExpertSet | None:
         known = self.sets.get(experts)
@@ -121,7 +142,7 @@ class Boundary:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Boundary:
         twin = memo[id(self)] = object.__new__(Boundary)
-        vars(twin).update(copy.deepcopy(vars(self) | {"_loose": []}, memo))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def __reduce__(self) -> NoReturn:

@@ -13,8 +13,8 @@ from .._dispatch.anchors import anchored
 from .._dispatch.expert_set import ExpertSet
 from .._dispatch.listed_set import ExpertCall, ListedSet, versioned
 from .._errors import refusal
-from .._probes.loops import LoopWatch, watch_if_due
 from .aliasing import shared_between
+from .ways import Chooser
 
 Value = TypeVar("Value")
 
@@ -39,15 +39,14 @@ class _PendingCall(NamedTuple):
 
 
 class Calls:
-    def __init__(self, expert_set: ExpertSet | None, loose: list[Tensor]) -> None:
+    def __init__(self, expert_set: ExpertSet | None, chooser: Any) -> None:
         """`expert_set` is None for a set that has a boundary of its own, further in."""
         self._set = expert_set
-        self._loose = loose
+        self._chooser: Chooser = chooser
         self._numbers = expert_set.numbers() if isinstance(expert_set, ListedSet) else {}
         self._pending: list[_PendingCall] = []
         self._anchors: list[Tensor] = []
         self._joined = False
-        self._watch: LoopWatch | None = None
         if expert_set is not None:
             expert_set.listeners.add(self)
 
@@ -68,10 +67,6 @@ class Calls:
                 f"an expert is called on a {type(x).__name__}, not a tensor",
                 "Pass each expert one tensor",
             )
-        if not self._pending and self._set is not None:
-            self._watch = watch_if_due([self._set.checks])
-        if self._watch is not None:
-            self._watch.added(x, keep)
         x = versioned(x)
         self._pending.append(
             _PendingCall(expert, self._numbers[id(expert)], x, version_of(x), keep)
@@ -84,13 +79,10 @@ class Calls:
         calls, self._pending = self._pending, []
         if any(version_of(call.x) != call.version for call in calls):
             self._refuse(*CHANGED_INPUT)
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            watch.before_exchange()
         sharded: list[ExpertCall] = [(c.number, (c.x,), {}) for c in calls if c.number is not None]
         results = iter(experts.run(sharded).results)
         pairs = [(c.expert(c.x) if c.number is None else next(results), c.keep) for c in calls]
-        return iter(pairs) if watch is None else watch.second_halves(pairs)
+        return iter(pairs)
 
     @torch.compiler.disable
     def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> Iterator[tuple[Tensor, Any]]:
@@ -112,13 +104,13 @@ class Calls:
         if self._set is None:
             return value
         if not self._joined:
-            self._set.exchange()
+            self._chooser.join(self._set)
         self._set.listeners.discard(self)
         anchors, self._anchors = self._anchors, []
         if anchors and torch.is_grad_enabled():
             value, tied = anchored(value, anchors)
             if not tied:
-                self._loose += anchors
+                self._chooser.loose += anchors
         return value
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:

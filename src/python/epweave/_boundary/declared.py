@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.torch import pytree
-from .._dispatch.anchors import anchored
+from .._dispatch.anchors import anchored, tensors_in
 from .._errors import refusal
 from .._ranks.channel import Header
 from .redistribute import Move, placement_named
@@ -75,17 +75,17 @@ class Declared:
         self.channel.sync_header(Header(f"the end of the boundary of {self.label}"))
 
         # A rank whose experts were idle must still take part in the backward pass.
-        used = [leaf for leaf in _tensors(call) if leaf.requires_grad]
+        used = [leaf for leaf in tensors_in(call) if leaf.requires_grad]
         trains = bool(used) or any(p.requires_grad for p in module.parameters())
         if trains and torch.is_grad_enabled():
             result = anchored(result, [*used, torch.empty(0, requires_grad=True)])[0]
-            for leaf in _tensors(result):
+            for leaf in tensors_in(result):
                 for expert_set in sets if leaf.requires_grad else ():
                     leaf.register_hook(functools.partial(_entering_backward, expert_set))
         return self._moved(result, self.outward)
 
     def _moved(self, value: Any, moves: Sequence[Move]) -> Any:
-        tensors: Sequence[Tensor] = _tensors(value)
+        tensors: Sequence[Tensor] = tensors_in(value)
         for move in moves:
             tensors = move(self.label, tensors)
         moved = iter(tensors)
@@ -95,10 +95,6 @@ class Declared:
 def _entering_backward(expert_set: ExpertSet, _: Tensor) -> None:
     for callback in expert_set.before_backward:
         callback()
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _imported(label: str, name: str) -> Callable[..., Any]:

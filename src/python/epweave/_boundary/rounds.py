@@ -21,13 +21,12 @@ from .._compat.torch import checkpoint_hooks, pytree, submodules, version_of
 from .._dispatch.anchors import anchored
 from .._dispatch.expert_set import ExpertSet
 from .._dispatch.listed_set import ExpertCall, ListedSet
-from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
-from .._probes.checks import SetChecks
+from .._probes.wrappers import expert_code, name_of
 from .._sharding.weights import named_tensors
-from .errands import Argument, Modes, OfBlock, Raised, Run, RunNumbered
-from .expert_code import expert_code, name_of
-from .stand_ins import member_of, stand_ins_for
+from .proxies import member_of, proxies_for
+from .rpc import Argument, Modes, OfBlock, Raised, Run, RunNumbered
+from .ways import Chooser
 
 Value = TypeVar("Value")
 Call = tuple[Any, Sequence[Any], dict[str, Any]]  # A callee, its args and its kwargs.
@@ -55,10 +54,11 @@ def open_rounds(sets: Sequence[ExpertSet]) -> Rounds | None:
 
 
 class Rounds:
-    def __init__(
-        self, label: str, block: nn.Module, sets: Sequence[ExpertSet], loose: list[Tensor]
-    ) -> None:
-        self._label, self._block, self._sets, self._loose = label, block, sets, loose
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser, self._label = chooser, chooser.label
+        block, sets = chooser.block, chooser.sets
+        self._block: nn.Module = block
+        self._sets: list[ExpertSet] = sets
         self._modes = Modes.now()
         self._hooks = checkpoint_hooks()
         self._anchors: list[Tensor] = []
@@ -68,25 +68,21 @@ class Rounds:
         some = next(block.parameters(), None)
         self.device = torch.device("cpu") if some is None else some.device
         self._slots = [
-            (table, key, table[key], stand_in)
+            (table, key, table[key], proxy)
             for each in sets
             if isinstance(each, ListedSet)
-            for table, key, stand_in in stand_ins_for(self, each)
+            for table, key, proxy in proxies_for(self, each)
         ]
-
-    @property
-    def checks(self) -> list[SetChecks]:
-        return [each.checks for each in self._sets]
 
     def open(self) -> None:
         for each in self._sets:
             _open[each] = self
             each.listeners.add(self)
-        self._put(stand_ins=True)
+        self._put(proxies=True)
 
     def close(self, error: BaseException | None) -> None:
         """Tells the other ranks of an error that ends this one's method, or they would wait."""
-        self._put(stand_ins=False)
+        self._put(proxies=False)
         for each in self._sets:
             del _open[each]
             each.listeners.discard(self)
@@ -131,12 +127,12 @@ class Rounds:
             for at, (function, args, kwargs) in enumerate(calls)
         ]
 
-    def run_stacked(self, experts: StackedSet, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run_stacked(self, experts: ExpertSet, call: Callable[[], Any]) -> Any:
         results, modes = [], Modes.now()
 
         def take_part(_: ExpertSet) -> None:
             with modes.applied():
-                results.append(experts.call(args, kwargs))
+                results.append(call())
 
         self._round([experts], take_part)
         return results[0]
@@ -158,7 +154,7 @@ class Rounds:
             end = _End.apply(*self._anchors)
             value, is_tied = anchored(value, [end])
         if not is_tied:
-            self._loose.append(end)
+            self._chooser.loose.append(end)
         return value
 
     def watch(self, fetched: Tensor, name: str) -> None:
@@ -178,9 +174,9 @@ class Rounds:
     def _last_anchor(self) -> Tensor | None:
         return self._anchors[-1] if self._anchors else None
 
-    def _put(self, *, stand_ins: bool) -> None:
-        for table, key, real, stand_in in self._slots:
-            table[key] = stand_in if stand_ins else real
+    def _put(self, *, proxies: bool) -> None:
+        for table, key, real, proxy in self._slots:
+            table[key] = proxy if proxies else real
 
     def _round(self, ours: Any, take_part: Callable[[ExpertSet], None] | None) -> bool:
         """Returns whether another rank brought a call to a set for which this one has none."""
@@ -203,12 +199,12 @@ class Rounds:
                 if take_part is not None and experts in ours:
                     take_part(experts)
                 else:
-                    anyone |= experts.exchange(after=self._last_anchor()).anyone
+                    anyone |= self._chooser.join(experts, self._last_anchor())
         return anyone
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
-        self._put(stand_ins=False)
+        self._put(proxies=False)
         try:
             with self._modes.applied():
                 yield
@@ -216,7 +212,7 @@ class Rounds:
             self._failure = error
             raise
         finally:
-            self._put(stand_ins=True)
+            self._put(proxies=True)
 
     def _prepared(self, call: Call, modes: Modes, is_batch: bool) -> tuple[ListedSet, ExpertCall]:
         function, args, kwargs = call
@@ -225,10 +221,10 @@ class Rounds:
         nested = sum(member_of(leaf) is not None for leaf in pytree.tree_leaves(given))
         if nested != len(members) or any(member.number is None for member in members):
             raise _StaysHere
-        errand = Run(modes, not is_batch)
+        rpc = Run(modes, not is_batch)
         if isinstance(function, Numbered):
             experts, number = self._set_within(function.module), function.number
-            errand = RunNumbered(modes, not is_batch)
+            rpc = RunNumbered(modes, not is_batch)
         elif members:
             experts, number = members[0].experts, members[0].number or 0
         else:
@@ -244,7 +240,7 @@ class Rounds:
             return experts, (number, args, kwargs)
         args = [self._portable(value, experts) for value in (function, *args)]
         kwargs = {key: self._portable(value, experts) for key, value in kwargs.items()}
-        return experts, (number, (errand, *args), kwargs)
+        return experts, (number, (rpc, *args), kwargs)
 
     def _set_within(self, module: nn.Module) -> ListedSet:
         for experts in self._sets:

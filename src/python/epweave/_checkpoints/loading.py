@@ -47,6 +47,7 @@ def from_pretrained(
     sequence_parallel: bool | None = None,
     executor: str = "collective",
     timeout: timedelta | None = None,
+    gather: bool = True,
     fully_shard: bool | Mapping[str, Any] = False,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
@@ -57,7 +58,7 @@ def from_pretrained(
 
     Every rank calls this, and reads the dense weights and its own experts. `cls` is a transformers
     class, for which `options` are those of its own `from_pretrained` and `dequantize`, or
-    anything that `cls(**options)` builds a module from. The arguments from `ep_size` to `timeout`
+    anything that `cls(**options)` builds a module from. The arguments from `ep_size` to `gather`
     are those of `parallelize`. With `fully_shard`, which is True or the options of
     `epweave.fully_shard`, a rank reads only its part of each weight. Experts stay as an FP8
     or MXFP4 checkpoint has them, or get the four bits that a `quantization_config` asks for.
@@ -92,7 +93,7 @@ def from_pretrained(
             new = empty.before_sharding()
         empty.reader.check_unused(layout)
         copy_from_first_rank(type(model).__name__, [tensor.data for tensor in new], layout.data)
-        apply(model, layout, read_plan or place_evenly, executor)
+        apply(model, layout, read_plan or place_evenly, executor, gather)
     if sharding is not None:
         shard_fully(model, **sharding)
     is_offloaded = isinstance((sharding or {}).get("offload_policy"), CPUOffloadPolicy)

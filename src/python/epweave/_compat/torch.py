@@ -29,6 +29,13 @@ def version_of(tensor: Tensor) -> int:
 
 
 @defined_in("torch._C")
+def has_storage(tensor: Tensor) -> bool:
+    """A sparse tensor has none, and a wrapper subclass none that has an address."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    return torch._C._has_storage(tensor) and not is_wrapper
+
+
+@defined_in("torch._C")
 def plain_torch_function() -> Any:
     """A `__torch_function__` by which a subclass's results are plain tensors."""
     return torch._C._disabled_torch_function_impl
@@ -61,9 +68,14 @@ def is_in_dual_level() -> bool:
 
 
 @defined_in("torch._C._autograd")
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pair that packs and unpacks what autograd saves, if one is in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def checkpoint_hooks() -> object:
     """Differs for each non-reentrant checkpoint that is running. None outside any."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     return hooks[0] if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None
 
 
@@ -144,12 +156,23 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 @defined_in("torch.nn.modules.module")
-def has_call_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+def call_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+
+
+@defined_in("torch.nn.modules.module")
+def global_call_hooks() -> tuple[dict[int, Any], ...]:
+    home = nn.modules.module
+    return (
+        home._global_forward_hooks,
+        home._global_forward_pre_hooks,
+        home._global_backward_hooks,
+        home._global_backward_pre_hooks,
     )
 
 

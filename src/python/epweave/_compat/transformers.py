@@ -58,6 +58,12 @@ def lacks_sdpa(model: nn.Module) -> bool:
 
 
 @defined_in("transformers.configuration_utils", versions=">=5")
+def is_choice_of_kernel(attribute: str) -> bool:
+    """All give one result, and `generate` switches between them on each rank by itself."""
+    return attribute == "_experts_implementation_internal"
+
+
+@defined_in("transformers.configuration_utils", versions=">=5")
 def copies_weights_for_each_row(experts: nn.Module) -> bool:
     configs = (vars(module).get("config") for module in experts.modules())
     return any(getattr(each, "_experts_implementation", None) == "batched_mm" for each in configs)

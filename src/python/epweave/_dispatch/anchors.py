@@ -5,6 +5,7 @@ Tying a value to one makes backward enter the exchange, even on a rank that did 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,17 +16,38 @@ from .._compat.torch import pytree
 
 
 def anchored(value: Any, anchors: Sequence[Tensor]) -> tuple[Any, bool]:
-    """Ties each floating-point tensor in a pytree, and says whether there was any."""
+    """Ties each floating-point tensor in a pytree, and says whether there was any.
+
+    The attributes of a dataclass, or of an object that is the whole value, are tied in place.
+    """
     if isinstance(value, Tensor):
         if not (value.is_floating_point() or value.is_complex()):
             return value, False
         return _Anchored.apply(value, *anchors), True
     leaves, structure = pytree.tree_flatten(value)
-    tied = {id(leaf): anchored(leaf, anchors) for leaf in leaves if isinstance(leaf, Tensor)}
+    if structure.is_leaf():
+        attributes, is_tied = anchored(_attributes_of(value), anchors)
+        for name, attribute in attributes.items() if is_tied else ():
+            object.__setattr__(value, name, attribute)
+        return value, is_tied
+    inner = (leaf for leaf in leaves if isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf))
+    tied = {key: anchored(leaf, anchors) for key, leaf in {id(x): x for x in inner}.items()}
     if not any(done for _, done in tied.values()):
         return value, False
     leaves = [tied[id(leaf)][0] if id(leaf) in tied else leaf for leaf in leaves]
     return pytree.tree_unflatten(leaves, structure), True
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    if callable(value):  # A module or a class.
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(getattr(value, "__dict__", {}))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 class _Anchored(torch.autograd.Function):

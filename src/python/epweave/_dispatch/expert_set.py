@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from .._compat.torch import is_in_backward, is_in_dual_level, unwatched
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
-from .._probes.checks import SetChecks
+from .._probes.safety import Safety
 from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header, PeersAway
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
@@ -72,9 +72,7 @@ class ExpertSet(abc.ABC):
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         # Run on every rank as backward enters an exchange.
         self.before_backward: list[Callable[[], None]] = []
-        # Goes with each header. If any rank's is not zero, all compare the experts' settings.
-        self.stamp = 0
-        self.checks = SetChecks(self)
+        self.safety = Safety(weights, self.blocks)
         self.routing: Any = None  # The `SetRouting` that is told of this rank's choices.
         self._backward_checks = BackwardChecks()
         self.place(placement)
@@ -128,15 +126,8 @@ class ExpertSet(abc.ABC):
         """See `Exchange.result`."""
         return None
 
-    def run_local(
-        self, expert: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
-        """Every real call of this rank's experts goes through here."""
-        return self.checks.run(expert, args, kwargs)
-
     def exchange(self, chunks: Sequence[TokenChunk] = (), after: Tensor | None = None) -> Combined:
         """Has each chunk served by its owner. With none, only joins in. Collective."""
-        self.checks.before_exchange()
         device = chunks[0].tensors[0].device if chunks else self.device
         try:
             combined = self.route(functools.partial(self._permute_chunks, chunks, after), device)
@@ -214,7 +205,7 @@ class ExpertSet(abc.ABC):
             (call is not None and call.needs_grad)
             or any(p.requires_grad for block in self.blocks for p in block.parameters())
         )
-        details = CallHeader(call, recording, self.weights.module.training, self.stamp)
+        details = CallHeader(call, recording, self.weights.module.training, self.safety.checksum)
         room = NO_PAYLOADS if backward else permuted.room
         header = Header(FORWARD, self.block, 0, backward, None, details, payload, room)
         return channel.sync_header(header, None, counts)
@@ -229,9 +220,6 @@ class ExpertSet(abc.ABC):
                 device = torch.device(calls[0].settings.device)
             self.channel.check_device(self.label, device)
             self.channel.exchanges += 1
-            if any(each.stamp for each in stated):
-                everyone: Sequence[Any] = headers.headers
-                self.checks.compare_settings([each and each.details.stamp for each in everyone])
             result = self.result_of(calls[0].settings, backward)
         return Exchange(
             self.channel,

@@ -66,7 +66,7 @@ class CallHeader(NamedTuple):
     call: Call | None  # None from a rank that only joins in.
     recording: bool
     training: bool
-    stamp: int
+    checksum: int  # Of the settings that its experts read.
 
 
 def check_agreement(label: str, stated: Sequence[CallHeader], backward: bool) -> None:

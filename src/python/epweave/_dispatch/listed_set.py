@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from .._compat.torch import submodules, version_of
 from .._errors import ExpertParallelError, refusal
-from .._probes.listed import is_watched
+from .._probes.listed import Joins
 from .._ranks.channel import PeersAway
 from .._sharding.listed_weights import ListedWeights
 from .chunks import Reply, TokenChunk
@@ -45,6 +44,10 @@ class Round(NamedTuple):
 
 class ListedSet(ExpertSet):
     weights: ListedWeights
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._joins = Joins()
 
     def numbers(self) -> dict[int, int | None]:
         """Each member's expert number by its id, or None for one that every rank has."""
@@ -163,10 +166,10 @@ class ListedSet(ExpertSet):
             return False
         expert = self.weights.expert(number)
         kinds = {(x.shape[1:], x.dtype, x.requires_grad) for x in inputs}
-        if len(kinds) > 1 or is_watched(expert):
+        if len(kinds) > 1:
             return False
         call = settings, torch.is_grad_enabled(), inputs[0].shape[1:], inputs[0].dtype
-        return self.checks.may_join(expert, call, inputs)
+        return self._joins.allow(expert, call, inputs, self.safety.outline, self.findings)
 
     def _call(self, number: int, tensors: Sequence[Tensor], structure: bytes) -> Reply:
         tensors = [versioned(tensor) for tensor in tensors]
@@ -176,11 +179,10 @@ class ListedSet(ExpertSet):
         before = structure and taken_apart(given)[1]
         if args and isinstance(args[0], Rpc):
             expert: Any = args[0]
-            result = self.run_local(functools.partial(expert, self, number), args[1:], kwargs)
+            result = expert(self, number, *args[1:], **kwargs)
         else:
             expert = self.weights.expert(number)
-            run = functools.partial(self.run_local, expert)
-            result = self.weights.sparingly(run, args, kwargs, number)
+            result = self.weights.sparingly(lambda a, k: expert(*a, **k), args, kwargs, number)
         if versions != [*map(version_of, tensors)]:
             raise self._unseen(expert, "Make that operation out of place (inplace=False)")
         if structure and taken_apart(given)[1] != before:

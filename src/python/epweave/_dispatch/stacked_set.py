@@ -13,7 +13,10 @@ from torch import Tensor
 from .._compat.torch import version_of, without_dispatch_modes
 from .._compat.transformers import copies_weights_for_each_row, grouping_rows
 from .._errors import ExpertParallelError, refusal
-from .._ranks.channel import PeersAway
+from .._probes.doubts import Doubt
+from .._probes.safety import IN_DOUBT, MustGather, from_all
+from .._probes.stacked import cannot_split
+from .._ranks.channel import FORWARD, GroupHeaders, Header
 from .._routing.routed import Routed
 from .._routing.signature import (
     Arguments,
@@ -30,10 +33,15 @@ from .chunks import Reply, TokenChunk
 from .dispatcher import Combined, Rows
 from .exchange import Exchange
 from .expert_set import ExpertSet, Permuted
-from .headers import CallSettings, Way
+from .headers import CallHeader, CallSettings, Way
 from .packing import Spec
 from .probing import Signatures
 from .timeline import COMBINE, COMPUTE, DISPATCH, Timeline
+
+_UNLIKE_CALLS = Doubt(
+    "the ranks call the experts with arguments of different dtypes, widths or constants",
+    "Cast them to one dtype, and pass the same constants on every rank",
+)
 
 
 class StackedSet(ExpertSet):
@@ -48,7 +56,7 @@ class StackedSet(ExpertSet):
         self._served: set[CallSettings] = set()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        """Gives what the whole module would. Collective."""
+        """Gives what the whole module would, or raises `MustGather` or `PeersAway`. Collective."""
         call: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         with self.channel.sharing_errors(self.label):
             signature = self.signatures.of(call)
@@ -59,15 +67,37 @@ class StackedSet(ExpertSet):
             call, after, gather = self.tensor.split_tokens(signature, call)
         deals = self.tensor is not None and gather is None
         permute = functools.partial(self._permute, signature, call, after, deals)
+        combined = self.route(permute, call[signature.x].device)
         result: Tensor
-        try:
-            combined = self.route(permute, call[signature.x].device)
-        except PeersAway:
-            result, anchor = self.weights.call_alone(args, kwargs), None
-        else:
-            result, anchor, _ = combined if gather is None else gather(combined)
+        result, anchor, _ = combined if gather is None else gather(combined)
         self.tell_listeners(anchor)
         return result
+
+    def call_off(self) -> None:
+        """Takes this rank's place in an exchange, and makes the others raise `MustGather`."""
+        details = CallHeader(None, torch.is_grad_enabled(), self.weights.module.training, IN_DOUBT)
+        self.channel.sync_header(Header(FORWARD, self.block, details=details))
+
+    def assist(self, headers: GroupHeaders) -> None:
+        self.safety.look()
+        with contextlib.suppress(MustGather):  # The callers' next header says what follows.
+            super().assist(self._if_safe(headers))
+
+    def _announce(self, permuted: Permuted, timeline: Timeline) -> GroupHeaders:
+        if permuted.settings is None:
+            self.safety.look()
+        return self._if_safe(super()._announce(permuted, timeline))
+
+    def _if_safe(self, headers: GroupHeaders) -> GroupHeaders:
+        stated: list[Any] = [header.details for header in headers.headers if header]
+        checksums = {each.checksum for each in stated}
+        if len(stated) < self.channel.size and IN_DOUBT not in checksums:
+            checksums.update(from_all(self.channel, self.block, self.safety.checksum))
+        if len(checksums) > 1 or IN_DOUBT in checksums:
+            raise MustGather
+        if len({each.call.settings.signature for each in stated if each.call}) > 1:
+            raise MustGather(_UNLIKE_CALLS)
+        return headers
 
     def _permute(
         self,
@@ -116,7 +146,7 @@ class StackedSet(ExpertSet):
             try:
                 permutation = signature.permute(call, self.placement, apart)
             except UnsupportedCallError as error:
-                raise self._refusal(str(error)) from None
+                raise cannot_split(self.weights, str(error)) from None
             device = call[signature.x].device
             self.signatures.check_out_of_range(signature, device, permutation.out_of_range)
         return permutation
@@ -172,7 +202,6 @@ class StackedSet(ExpertSet):
         if not any(loads):
             results = self._no_results(signature, len(columns[0]), device)
         else:
-            self.signatures.check_load(counts, sum(loads), device)
             if rows.choices is None:
                 local = signature.local_call(columns, counts, self.placement, self.channel.rank)
             else:
@@ -194,7 +223,7 @@ class StackedSet(ExpertSet):
         tensors = [value for value in call.values() if isinstance(value, Tensor)]
         versions = [(each, version_of(each)) for each in tensors if not each.is_inference()]
         with self._kernel_for(tensors):
-            result = self.run_local(self.weights.call, args_and_kwargs(call), {})
+            result = self.weights.call(*args_and_kwargs(call))
         if not isinstance(result, Tensor):
             raise self._refusal(f"it returns a {type(result).__name__}, not a tensor")
         if any(version_of(tensor) != version for tensor, version in versions):

@@ -31,6 +31,14 @@ def close(actual: Tensor, expected: Tensor, module: nn.Module) -> bool:
     return bool(error <= tolerance * expected.float().abs().max())
 
 
+def roughly_close(actual: Tensor, expected: Tensor, module: nn.Module) -> bool:
+    """For extreme inputs, which may overflow, and whose rounding a steep function magnifies."""
+    tolerance = min(max(8 * rounding_in(module, actual), 5e-3), 6e-2)
+    finite = actual.isfinite() & expected.isfinite()
+    actual, expected = (each.where(finite, 0).float() for each in (actual, expected))
+    return not bool((actual - expected).abs().sum() > tolerance * expected.abs().sum())
+
+
 def unmoved(actual: Tensor, expected: Tensor, module: nn.Module) -> bool:
     """For runs with the same shapes, which round alike. So it can be strict even in bfloat16."""
     tolerance = min(max(rounding_in(module, actual) / 2, 1e-4), 4e-3)

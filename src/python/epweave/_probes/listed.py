@@ -5,14 +5,12 @@ Only speed depends on a no, so any doubt is a no.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._compat.torch import has_call_hooks, pytree, version_of
 from .._routing.noise import Noise
 from .comparing import LOUDER, close, gradients_close, gradients_of, unmoved
 from .probe_modules import (
@@ -22,41 +20,62 @@ from .probe_modules import (
     structure_key,
     without_side_effects,
 )
-from .state import State
 
 _SIZES = (1, 3, 70)
+_MOST_OUTLINES = 8
 
 
-def is_watched(expert: nn.Module) -> bool:
-    """Whether code that a probe cannot run sees each call: hooks, or a replaced `forward`."""
-    return any(has_call_hooks(module) or own_forward(module) for module in expert.modules())
+class Joins:
+    """The verdicts on one set's experts."""
+
+    def __init__(self) -> None:
+        self._outlines: list[Hashable] = []
+        self._known: dict[Hashable, dict[int, bool]] = {}  # By number of rows.
+
+    def __deepcopy__(self, _: Any) -> Joins:
+        return Joins()
+
+    def allow(
+        self,
+        expert: nn.Module,
+        call: Hashable,
+        inputs: Sequence[Tensor],
+        outline: Hashable,
+        findings: dict[Hashable, Any],
+    ) -> bool:
+        """Whether `expert` may be given these inputs at once. Like experts share `findings`."""
+        if outline not in self._outlines:
+            if len(self._outlines) == _MOST_OUTLINES:  # A setting keeps changing.
+                return False
+            self._outlines.append(outline)
+        if (known := self._known.get((expert, call, outline))) is None:
+            key = call, outline, structure_key(expert)
+            known = self._known[expert, call, outline] = findings.setdefault(key, {})
+        rows = max(128, 1 << (sum(map(len, inputs)) - 1).bit_length())
+        if rows not in known:
+            larger = any(size > rows and verdict for size, verdict in known.items())
+            known[rows] = larger or _treats_rows_apart(expert, inputs[0], rows)
+        return known[rows]
 
 
-def rows_to_probe(inputs: Sequence[Tensor]) -> int:
-    """A power of two that covers these inputs joined, or 0 if they are too large to probe."""
-    rows = max(128, 1 << (sum(map(len, inputs)) - 1).bit_length())
-    return rows if rows * inputs[0].shape[1:].numel() <= MOST_ELEMENTS else 0
-
-
-def treats_rows_apart(expert: nn.Module, like: Tensor, rows: int, state: State) -> bool:
+def _treats_rows_apart(expert: nn.Module, like: Tensor, rows: int) -> bool:
     """Whether joining up to `rows` rows shaped as `like` only joins outputs and gradients."""
-    if not like.is_floating_point() or any(type(p.data) is not Tensor for p in expert.parameters()):
+    if not like.is_floating_point() or rows * like.shape[1:].numel() > MOST_ELEMENTS:
+        return False
+    if any(map(own_forward, expert.modules())):  # It may be bound to the real module.
+        return False
+    if any(type(p.data) is not Tensor for p in expert.parameters()):
         return False
     trains = torch.is_grad_enabled()
-    with without_side_effects(like.device, state) as snapshot, torch.set_grad_enabled(trains):
+    with without_side_effects(like.device), torch.set_grad_enabled(trains):
         noise = Noise(like.device)
         try:
             copy = bare_copy(expert, lambda _, real: _made_up(noise, real))
-            before = structure_key(copy), [version_of(buffer) for buffer in copy.buffers()]
             parts = [
                 noise.rows((size, *like.shape[1:]), like.dtype, signed=True) * (1 + at)
                 for at, size in enumerate((*_SIZES, rows - sum(_SIZES)))
             ]
-            return (
-                _joins_alike(copy, [part.requires_grad_(trains) for part in parts])
-                and before == (structure_key(copy), [version_of(b) for b in copy.buffers()])
-                and not state.changes(snapshot)
-            )
+            return _joins_alike(copy, [part.requires_grad_(trains) for part in parts])
         except Exception:
             return False
 
@@ -71,34 +90,13 @@ def _joins_alike(copy: nn.Module, parts: list[Tensor]) -> bool:
     together = copy.forward(torch.cat(parts)).split(sizes)
     if not all(close(a, b, copy) for a, b in zip(together, apart, strict=True)):
         return False
-    beside_louder = copy.forward(torch.cat([*parts[:-1], parts[-1] * LOUDER]).detach())
-    if not unmoved(beside_louder.split(sizes)[2], together[2], copy):
-        return False
+    for factor in (LOUDER, LOUDER**2):
+        beside_louder = copy.forward(torch.cat([*parts[:-1], parts[-1] * factor]).detach())
+        if not unmoved(beside_louder.split(sizes)[2], together[2], copy):
+            return False
     leaves = [leaf for leaf in (*parts, *copy.parameters()) if leaf.requires_grad]
     return not torch.is_grad_enabled() or all(
         gradients_close(ours, theirs, copy)
         for pair in zip(gradients_of(together, leaves), gradients_of(apart, leaves), strict=True)
         for ours, theirs in zip(*pair, strict=True)
     )
-
-
-def remembers_rows(expert: nn.Module, args: Sequence[Any], kwargs: Any, state: State) -> bool:
-    """Whether the result of this call depends on the input of the call before it."""
-    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    results = []
-    for factor in (1.0, -2.0) if tensors else ():
-        with without_side_effects(tensors[0].device, state):
-            copy = bare_copy(expert, lambda _, t: t if isinstance(t, nn.Parameter) else t.clone())
-            try:
-                for scale in (factor, 1.0):
-                    scaled = pytree.tree_map_only(Tensor, partial(_times, scale), (args, kwargs))
-                    result = copy.forward(*scaled[0], **scaled[1])
-            except Exception:
-                return False
-            results.append([y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)])
-    pairs = zip(*results, strict=False)
-    return any(a.shape != b.shape or not unmoved(a, b, expert) for a, b in pairs)
-
-
-def _times(scale: float, x: Tensor) -> Tensor:
-    return x * scale if x.is_floating_point() else x

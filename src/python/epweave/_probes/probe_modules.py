@@ -24,7 +24,6 @@ from .._compat.torch import (
     without_dispatch_modes,
 )
 from .._sharding.adapters import beneath, walk, wraps_a_weight
-from .state import Snapshot, State
 
 MOST_ELEMENTS = 1 << 24  # In the hidden states of a probe's batch.
 
@@ -114,8 +113,7 @@ class _NoDropout(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def without_side_effects(device: torch.device, state: State) -> Iterator[Snapshot]:
-    """Gives the state as it was, and as it will be again afterwards."""
+def without_side_effects(device: torch.device) -> Iterator[None]:
     fork = functools.partial(torch.random.fork_rng, devices=[])
     if device.type != "cpu":
         fork = functools.partial(torch.random.fork_rng, [device], device_type=device.type)
@@ -124,7 +122,6 @@ def without_side_effects(device: torch.device, state: State) -> Iterator[Snapsho
         stack.callback(random.setstate, random.getstate())
         if numpy_random is not None:
             stack.callback(numpy_random.set_state, numpy_random.get_state())
-        snapshot = stack.enter_context(state.kept())
         # Activation checkpointing counts the tensors that are saved, and must not see these.
         unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         quiet = contextlib.redirect_stdout(io.StringIO())
@@ -132,7 +129,7 @@ def without_side_effects(device: torch.device, state: State) -> Iterator[Snapsho
         for context in outer:
             stack.enter_context(context)
         with torch.no_grad(), _NoDropout():
-            yield snapshot
+            yield
 
 
 def is_out_of_memory(error: Exception) -> bool:

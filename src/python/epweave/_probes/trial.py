@@ -20,7 +20,7 @@ from .._routing import through_slices
 from .._routing.noise import Noise
 from .._routing.signature import Arguments, CallSignature, UnsupportedCallError
 from .._sharding.stacked_weights import StackedWeights
-from .comparing import LOUDER, close, gradients_close, gradients_of, unmoved
+from .comparing import LOUDER, close, gradients_close, gradients_of, roughly_close, unmoved
 from .probe_modules import bare_copy
 
 _MOST_TRAINED = 1 << 22  # Weights whose gradients are compared.
@@ -39,11 +39,6 @@ class Copy:
     def __call__(self, call: Arguments) -> Tensor:
         with self.weights.recounted(self.module, self.experts):
             return checked_call(lambda args, kwargs: self.module.forward(*args, **kwargs), call)
-
-    def saved_buffers(self) -> dict[str, Tensor]:
-        saved = nn.Module.state_dict(self.module, keep_vars=True)
-        buffers = self.module.named_buffers()
-        return {n: b for n, b in buffers if n in saved and 0 < b.numel() <= _LARGEST_BUFFER}
 
 
 class Trial:
@@ -68,19 +63,18 @@ class Trial:
         signature: CallSignature,
         calls: Sequence[Arguments],
         *,
-        rounds: int = 1,
         is_eager: bool = True,
+        roughly: bool = False,
     ) -> bool:
-        """Whether each call gets what a replica of its own would give it, `rounds` times over."""
-        wholes = {id(call): (call, self.whole(is_eager=is_eager)) for call in calls}
-        slices = self.slices(self.placement, is_eager=is_eager)
-        for _ in range(rounds):
-            expected = {key: whole(call) for key, (call, whole) in wholes.items()}
-            results = through_slices(signature, calls, self.placement, slices)
-            pairs = zip(results, calls, strict=True)
-            if not all(close(y, expected[id(call)], self.weights.module) for y, call in pairs):
-                return False
-        return True
+        """Whether each call gets what the whole module would give it alone."""
+        whole, slices = (
+            self.whole(is_eager=is_eager),
+            self.slices(self.placement, is_eager=is_eager),
+        )
+        expected = {key: whole(call) for key, call in {id(call): call for call in calls}.items()}
+        compare = roughly_close if roughly else close
+        pairs = zip(through_slices(signature, calls, self.placement, slices), calls, strict=True)
+        return all(compare(y, expected[id(call)], self.weights.module) for y, call in pairs)
 
     def ignores_other_rows(self, signature: CallSignature, calls: Sequence[Arguments]) -> bool:
         """Whether the first call's result stays when only the values of the second change."""
@@ -92,37 +86,13 @@ class Trial:
         module = self.weights.module
         return not unmoved(again, first, module) or unmoved(beside_louder, first, module)
 
-    def buffer_that_differs(
-        self, signature: CallSignature, calls: Sequence[Arguments]
-    ) -> str | None:
-        """One that ends neither as in one process nor as in each of a set of replicas."""
-        single, replicas = self.whole(), [self.whole() for _ in calls]
-        if not single.saved_buffers():
-            return None
-        for call, replica in zip(calls, replicas, strict=True):
-            single(call)
-            replica(call)
-        slices = self.slices(self.placement)
-        through_slices(signature, calls, self.placement, slices)
-
-        def matches(name: str, part: Copy, whole: Copy) -> bool:
-            expected = self._cut(name, whole.saved_buffers()[name], part.experts)
-            actual = part.saved_buffers().get(name)
-            return actual is None or close(actual, expected, self.weights.module)
-
-        for name in single.saved_buffers():
-            options = ([single], replicas)
-            if not any(all(matches(name, s, w) for s in slices for w in ws) for ws in options):
-                return name
-        return None
-
     def gradient_that_differs(
         self, signature: CallSignature, calls: Sequence[Arguments]
     ) -> str | None:
         """Weights' gradients take memory, so of a large module only the first experts have them."""
         count, stacked = self.weights.count, self.weights.stacked
         each = sum(math.prod(shape[1:]) * rows for shape, rows in stacked.values())
-        self._trained = trained = min(count, max(2, _MOST_TRAINED // each))
+        self._trained = trained = min(count, max(2, _MOST_TRAINED // (each or 1)))
         inputs = [
             (key, value.requires_grad_())
             for call in calls
@@ -143,8 +113,9 @@ class Trial:
         module, given = self.weights.module, [value for _, value in inputs]
         for pair in zip(gradients_of(ours, given), gradients_of(whole, given), strict=True):
             for (key, value), a, b in zip(inputs, *pair, strict=True):
-                # A weight of zero marks an expert that was not chosen, and is a constant.
-                if not gradients_close(a * (value != 0), b * (value != 0), module):
+                # `Probed.cover` has seen to it that these zeros' gradients go nowhere.
+                matters = value != 0 if key in getattr(signature, "unmasked", ()) else 1
+                if not gradients_close(a * matters, b * matters, module):
                     return f"its argument {key}"
         leaves = list(self._leaves.values())
         for pair in zip(gradients_of(ours, leaves), gradients_of(first, leaves), strict=True):
@@ -176,10 +147,10 @@ class Trial:
         shape, rows = self.weights.stacked.get(name, ((), 0))
         if name in self.weights.tables:
             values = self.weights.tables[name] if isinstance(real, nn.Parameter) else real
-            return values.detach().to(real.device, real.dtype, copy=True)
+            return values.detach().to(self.noise.device, real.dtype, copy=True)
         if rows:
             return self.noise.weight(shape, real.dtype, windows=self.windows)
-        return self.noise.instead_of(real)
+        return self.noise.instead_of(real).to(self.noise.device)
 
     def _cut(self, name: str, whole: Tensor, experts: Sequence[int]) -> Tensor:
         rows = self.weights.stacked.get(name, ((), 0))[1]

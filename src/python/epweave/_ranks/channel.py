@@ -71,7 +71,10 @@ class GroupHeaders(NamedTuple):
 
 class Helpable(Protocol):
     label: str
-    weights: Any  # Has `module`, `digest` and `reconcile`.
+
+    @property
+    def weights(self) -> Any:
+        """Has `module`, `digest` and `reconcile`."""
 
     def assist(self, headers: GroupHeaders) -> None:
         """Serves the other ranks' rows in an exchange to which this rank brings none."""

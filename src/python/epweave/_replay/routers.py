@@ -154,7 +154,8 @@ class Router:
     def _counts_by_choices(self) -> bool:
         """Whether neither an index nor the rows that are sent will tell the real tokens' loads."""
         kinds = {routing.kind for routing in self.sets.values()}
-        if "dense" in kinds:
+        chooser = self._boundary.chooser
+        if "dense" in kinds or (chooser is not None and chooser.is_gathering()):
             return True
         return kinds != {"routed"} and self._padding is not None and self._padding.is_padded()
 

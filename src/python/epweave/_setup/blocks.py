@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,15 +12,17 @@ from torch import nn
 
 from .. import _routing
 from .._boundary import declared
-from .._boundary.expert_code import expert_code
+from .._boundary.ways import GATHER
 from .._compat.torch import own_parameters, submodules
-from .._errors import refusal
+from .._errors import ExpertParallelError, refusal
+from .._probes.wrappers import expert_code
+from .._sharding.gathered_weights import GatheredWeights
 from .._sharding.listed_weights import LISTS, ListedWeights
 from .._sharding.parameter_lists import ParameterListWeights, parameter_lists_in
 from .._sharding.sliced_weights import InlineWeights, SlicedWeights
 from .._sharding.stacked_weights import StackedWeights
 
-FORMAT = 2
+FORMAT = 3
 LOOP, INLINE = "loop", "inline"
 
 
@@ -43,6 +45,7 @@ class Block:
     module: nn.Module
     sets: dict[nn.Module, FoundSet | None]  # None: it is or holds a rewritten block itself.
     contract: declared.Contract | None = None
+    always_gathers: bool = False
 
 
 def rewritten_parts(module: nn.Module) -> list[Any]:
@@ -74,15 +77,20 @@ def find_blocks(model: nn.Module) -> list[Block]:
         block = Block(name, _label(name, module), module, {})
         regions = [region for part in parts for region in _regions(block, part)]
         is_deep = any(vars(part).get("_ep_format", 1) > 1 for part in parts)
-        for experts, make in _sets_of(block, regions, is_deep):
-            if make is None:
-                block.sets[experts] = None
-                continue
-            if experts not in known:
-                known[experts] = make()
-            block.sets[experts] = known[experts]
-            if isinstance(weights := known[experts].weights, ListedWeights):
+        block.always_gathers = any(kind == GATHER for _, kind, _ in regions)
+        try:
+            block.sets = _sets_of(block, regions, is_deep, known)
+        except ExpertParallelError:  # What cannot be split by expert may still be stored in parts.
+            if block.contract is not None or block.always_gathers:
+                raise
+            block.always_gathers = True
+            block.sets = _sets_of(block, regions, is_deep, known)
+        known.update((experts, found) for experts, found in block.sets.items() if found)
+        for weights in (found.weights for found in block.sets.values() if found):
+            if isinstance(weights, ListedWeights):
                 inside_experts.update(m for key in weights.keys for m in _modules(weights[key]))
+            elif block.always_gathers and weights.module is not module:
+                inside_experts.update(weights.module.modules())
         if block.sets or block.contract:
             _check_instance(block, [method for method, _, _ in regions])
             blocks.append(block)
@@ -97,6 +105,17 @@ def find_blocks(model: nn.Module) -> list[Block]:
 
 
 def _sets_of(
+    block: Block,
+    regions: Sequence[tuple[str, str, str]],
+    is_deep: bool,
+    known: dict[nn.Module, FoundSet],
+) -> dict[nn.Module, FoundSet | None]:
+    """`known` has the sets of earlier blocks, which this one may share."""
+    holders = dict(_holders_of(block, regions, is_deep))
+    return {experts: make and (known.get(experts) or make()) for experts, make in holders.items()}
+
+
+def _holders_of(
     block: Block, regions: Sequence[tuple[str, str, str]], is_deep: bool
 ) -> Iterator[tuple[nn.Module, Callable[[], FoundSet] | None]]:
     """Each module that holds experts, and how to describe them. None if a block within does."""
@@ -110,17 +129,25 @@ def _sets_of(
         if attribute.endswith("*"):
             # A key of its own, since a block can hold several such sets.
             yield nn.Module(), partial(_listed, block, "", module, prefix=attribute[:-1], deep=True)
-        elif own_parameters(module).get(attribute) is not None:
+        elif own_parameters(module).get(attribute) is not None or (
+            block.always_gathers and attribute in dict(module.named_parameters())
+        ):
             stacks[attribute] = kind
         elif (experts := _attribute(module, attribute)) is None:
             continue
         elif kind in _routing.KINDS and any(map(rewritten_parts, _modules(experts))):
             yield experts, None
-        elif kind == LOOP and is_deep and attribute and not _is_list(experts):
+        elif block.always_gathers and (_has_many(experts) or (kind == LOOP and not attribute)):
+            yield experts, partial(_listed, block, attribute, experts, deep=True)
+        elif block.always_gathers or (
+            kind == LOOP and is_deep and attribute and not _is_list(experts)
+        ):
             yield from _sets_within(block, attribute, experts)
         else:
             yield experts, partial(_found_set, block, kind, attribute, experts, is_deep)
-    if INLINE in stacks.values():
+    if stacks and block.always_gathers:
+        yield module, partial(_gathered, block, "", module, stacks)
+    elif INLINE in stacks.values():
         weights = partial(InlineWeights, module, block.label, stacks, expert_code(module))
         yield module, lambda: FoundSet(block.name, "routed", weights())
     elif stacks:
@@ -132,20 +159,36 @@ def _is_list(module: nn.Module) -> bool:
     return isinstance(module, LISTS) or (bool(members) and all(map(str.isdigit, members)))
 
 
+def _has_many(module: nn.Module) -> bool:
+    """A list of one member, such as a dict of adapters, may have the experts further in."""
+    return _is_list(module) and len(submodules(module) or own_parameters(module)) > 1
+
+
 def _sets_within(
     block: Block, attribute: str, holder: nn.Module
 ) -> Iterator[tuple[nn.Module, Callable[[], FoundSet]]]:
-    """For a module that is called with an expert's number: its lists, or else its stacks."""
+    """For a module that is gathered or called with a number: its lists, or else its stacks."""
     lists: dict[str, nn.Module] = {}
     for path, inner in holder.named_modules(prefix=attribute):
-        if isinstance(inner, LISTS) and not any(path.startswith(f"{outer}.") for outer in lists):
+        is_list = isinstance(inner, LISTS) and (_has_many(inner) or not block.always_gathers)
+        if is_list and not any(path.startswith(f"{outer}.") for outer in lists):
             lists[path] = inner
     for path, inner in lists.items():
         yield inner, partial(_listed, block, path, inner, deep=True)
-    if not lists:
+    if not lists and block.always_gathers:
+        is_stacked = own_parameters(holder) or any(p.dim() > 2 for p in holder.parameters())
+        yield holder, partial(_gathered if is_stacked else _listed, block, attribute, holder)
+    elif not lists:
         name = _joined(block.name, attribute)
         weights = partial(SlicedWeights, holder, _label(name, block.module), None)
         yield holder, lambda: FoundSet(name, LOOP, weights())
+
+
+def _gathered(
+    block: Block, attribute: str, holder: nn.Module, only: Collection[str] | None = None
+) -> FoundSet:
+    name = _joined(block.name, attribute)
+    return FoundSet(name, GATHER, GatheredWeights(holder, _label(name, block.module), only))
 
 
 def _joined(*names: str) -> str:
@@ -189,7 +232,7 @@ def _regions(block: Block, part: Any) -> list[tuple[str, str, str]]:
     """Also notes the block's contract, if this part declares one for it."""
     version = vars(part).get("_ep_format", 1)
     regions = list(vars(part)["_ep_regions"])
-    kinds = (LOOP, INLINE, *_routing.KINDS, *declared.KINDS)
+    kinds = (LOOP, INLINE, GATHER, *_routing.KINDS, *declared.KINDS)
     if version > FORMAT or any(kind not in kinds for _, kind, _ in regions):
         raise refusal(
             block.label,

@@ -12,7 +12,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._boundary.boundary import Boundary
-from .._boundary.declared import Declared
+from .._boundary.declared import KINDS, Declared
+from .._boundary.ways import AS_REWRITTEN, Chooser, not_gathered
 from .._compat.transformers import is_model
 from .._compat.versions import check_versions
 from .._dispatch.chunks import ChunkDispatcher
@@ -23,6 +24,7 @@ from .._dispatch.scheduled.dispatcher import ScheduledDispatcher
 from .._dispatch.stacked_set import StackedSet
 from .._errors import refusal
 from .._parallel_model import DENSE_STAGE, shared_parameters
+from .._probes.safety import Safety
 from .._ranks.layout import Layout, mesh_of, world_layout, world_size
 from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
@@ -63,6 +65,7 @@ def parallelize(
     sequence_parallel: bool | None = None,
     executor: str = "collective",
     timeout: timedelta | None = None,
+    gather: bool = True,
 ) -> Model:
     """Shards the experts of a rewritten model in place, turns its toggles on, and returns it.
 
@@ -71,13 +74,14 @@ def parallelize(
     from the first. `mesh` is a DeviceMesh over the world, and `plan` what `epweave plan` wrote, as
     a path or parsed. `sequence_parallel` says that tensor-parallel ranks bring different tokens.
     `timeout` limits the wait for another rank; by default it is that of the default group.
+    With `gather=False`, a block that cannot dispatch its tokens raises, and does not gather.
     """
     check_versions(with_transformers=any(map(is_model, model.modules())))
     if not dist.is_initialized() and not (rewrite := MemoryRewrite(model)).has_blocks:
         rewrite.refuse()  # This can be learnt without starting ranks.
     layout, read = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
     with keeping_four_bits(model, layout), rewritten_in_memory(model, layout):
-        return apply(model, layout, read or place_evenly, executor)
+        return apply(model, layout, read or place_evenly, executor, gather)
 
 
 def arrange(
@@ -100,7 +104,9 @@ def place_evenly(found: FoundSet, size: int) -> Placement:
     return Placement.even(found.weights.runs, size)
 
 
-def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> Model:
+def apply(
+    model: Model, layout: Layout, place: Placer | Plan, executor: str, gather: bool = True
+) -> Model:
     """Checks everything on every rank first, so that a refusal leaves the model as it was."""
     channel = layout.channel
     with layout.failing_together(type(model).__name__):
@@ -118,7 +124,9 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
             place = place.place
         found = {id(f): f for block in blocks for f in block.sets.values() if f is not None}
         placed = [(f, place(f, channel.size)) for f in found.values()]
-        check_ties(model, placed)
+        check_ties(placed)
+        for block in () if gather else blocks:
+            _check_dispatch(block)
         for _, placement in placed:  # It may need the binary. What it gets is cached.
             EXECUTORS[executor]().prepare(placement, channel)
     if not any(_agree(model, layout, placed, executor)) and is_dense:
@@ -137,7 +145,7 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
         sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
         sets[id(f)].findings = findings
     for block in blocks:
-        _turn_on(block, layout, sets, declared.get(block.name))
+        _turn_on(block, layout, sets, declared.get(block.name), gather)
     views.replace_in(model)
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
@@ -152,6 +160,21 @@ def apply(model: Model, layout: Layout, place: Placer | Plan, executor: str) -> 
     return model
 
 
+def _undeclared(block: Block) -> list[FoundSet]:
+    return [found for found in block.sets.values() if found and found.kind not in KINDS]
+
+
+def _check_dispatch(block: Block) -> None:
+    """As far as the code shows. Probes and the ranks' settings are judged when the block runs."""
+    for found in _undeclared(block):
+        if block.always_gathers:
+            raise not_gathered(block.label, AS_REWRITTEN)
+        safety = Safety(found.weights, [block.module])
+        safety.look()
+        if safety.doubt is not None:
+            raise not_gathered(block.label, safety.doubt)
+
+
 def _expert_set(
     f: FoundSet, placement: Placement, layout: Layout, executor: ChunkDispatcher
 ) -> ExpertSet:
@@ -161,13 +184,17 @@ def _expert_set(
 
 
 def _turn_on(
-    block: Block, layout: Layout, sets: dict[int, ExpertSet], declared: Declared | None
+    block: Block,
+    layout: Layout,
+    sets: dict[int, ExpertSet],
+    declared: Declared | None,
+    gather: bool,
 ) -> None:
     boundary = Boundary(
         block.label, block.module, layout, {m: sets.get(id(f)) for m, f in block.sets.items()}
     )
     boundary.contract = declared
-    own = list(filter(None, boundary.sets.values()))
+    own = boundary.own_sets
     for expert_set in own:
         expert_set.blocks.append(block.module)
         if isinstance(expert_set, ListedSet):
@@ -177,6 +204,8 @@ def _turn_on(
     if layout.sequence_parallel and layout.tensor is not None:
         size = layout.tensor.size
         boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))
+    if _undeclared(block):
+        boundary.chooser = Chooser(boundary, always=block.always_gathers, may_gather=gather)
     vars(block.module).update(ep_enable=True, _ep_boundary=boundary)
     block.module.register_forward_hook(boundary.anchor_loose_ends, prepend=True)
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from .._probes.names import DEFINITIONS
+from .._probes.effects import DEFINITIONS
 
 Scope = ast.Module | ast.ClassDef
 Replacement = tuple[FunctionType, FunctionType]  # A live function, and what takes its place.

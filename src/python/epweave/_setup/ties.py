@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._compat.subclass import base_of
-from .._compat.torch import pytree, submodules
+from .._compat.torch import pytree
 from .._errors import refusal
 from .._ranks.layout import Layout
 from .._ranks.placement import Placement
@@ -22,9 +22,8 @@ _TORCHS = frozenset(vars(nn.Module()))
 _UNTIE = "Untie them, or keep the shared weight on the block"
 
 
-def check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) -> None:
-    claimed: dict[int, tuple[FoundSet, str, object]] = {}
-    slots = set()  # Where the sharded tensors are registered, whatever paths lead there.
+def check_ties(placed: Sequence[tuple[FoundSet, Placement]]) -> None:
+    claimed: dict[int, tuple[str, object]] = {}
     for found, placement in placed:
         label, owners = found.weights.label, placement.owners
         if len(owners) != sum(found.weights.runs) or not set(owners) <= set(range(placement.size)):
@@ -42,25 +41,10 @@ def check_ties(model: nn.Module, placed: Sequence[tuple[FoundSet, Placement]]) -
                     "Call parallelize before fully_shard or quantising, and leave the experts out "
                     "of any tensor-parallel plan",
                 )
-            slots.add(_steps(found.weights.module, name)[0 if found.is_listed else -1])
-            _, first, first_target = claimed.setdefault(id(tensor), (found, name, target))
+            first, first_target = claimed.setdefault(id(tensor), (name, target))
             if target != first_target:
                 cause = f"`{name}` is tied to `{first}`, which is placed on other ranks"
                 raise refusal(label, cause, _UNTIE)
-    for name, tensor in model.named_parameters(remove_duplicate=False):
-        if id(tensor) in claimed and not any(step in slots for step in _steps(model, name)):
-            found, own, _ = claimed[id(tensor)]
-            cause = f"`{own}` is tied to `{name}`, which every rank needs"
-            raise refusal(found.weights.label, cause, _UNTIE)
-
-
-def _steps(module: nn.Module, name: str) -> list[tuple[int, str]]:
-    *path, last = name.split(".")
-    steps = []
-    for key in path:
-        steps.append((id(module), key))
-        module = submodules(module)[key]
-    return [*steps, (id(module), last)]
 
 
 class StoredViews:

@@ -7,20 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .._compat.torch import own_parameters, submodules
 from .._errors import refusal
-from .._ranks.placement import Placement
 from .local import Entry
-from .store import Store
 from .weights import LocalShard, Weights, named_tensors
 
 PARAMETER_LISTS = (nn.ParameterList, nn.ParameterDict)
 LISTS = (nn.ModuleList, nn.ModuleDict, *PARAMETER_LISTS)
-_SETTINGS = "_ep_settings"  # On an expert's modules: their plain attributes when it was sharded.
-_PLAIN = (int, float, str, type(None), torch.dtype)
 
 
 class Slot(NamedTuple):
@@ -38,11 +33,10 @@ class ListedWeights(Weights):
         self, module: nn.Module, label: str, *, is_block: bool, prefix: str = "", deep: bool = False
     ) -> None:
         """`prefix` picks the members that it starts the name of. `deep` is for a block that
-        may reach into its members: lists in the list are opened, and settings can be read.
+        may reach into its members: lists in the list are opened.
         """
         self.module = module
         self.label = label
-        self._deep = deep
         members = dict(_members(module, deep))
         if prefix:
             pattern = re.compile(rf"{re.escape(prefix)}\d")
@@ -90,37 +84,9 @@ class ListedWeights(Weights):
                         entry = Entry(module, name)
                         yield LocalShard(f"{path}.{name}", tensor, (number,), entry=entry)
 
-    def shard(self, placement: Placement, store: Store, scale: float) -> None:
-        super().shard(placement, store, scale)
-        for member in map(self.__getitem__, self.keys) if self._deep else ():
-            for module in member.modules() if isinstance(member, nn.Module) else ():
-                vars(module)[_SETTINGS] = _plain_attributes(module)
-
     def slots(self) -> Iterator[Slot]:
         for number, key in enumerate(self.keys):
             yield Slot(*self._place_of(key), key, number, self[key])
-
-
-def unchanged_setting(module: nn.Module, name: str) -> Any:
-    """What calls change, they change for other ranks' batches too, so no sender may read it."""
-    settings = vars(module).get(_SETTINGS, {})
-    value = getattr(module, name)
-    is_constant = name not in vars(module) and isinstance(getattr(type(module), name), _PLAIN)
-    if is_constant or (name in settings and _is_plain(value) and settings[name] == value):
-        return value
-    raise refusal(
-        type(module).__name__,
-        f"its block reads the expert's `{name}`, which other ranks' calls may have set",
-        "Have the expert return that value",
-    )
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
-
-
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if _is_plain(value)}
 
 
 def _table_of(holder: nn.Module) -> dict[str, Any]:

@@ -77,6 +77,9 @@ def _rule_for(function: Any) -> tuple[Rule, Operator]:
 def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """A view is the same memory under another size and strides, which the meta device works out."""
     source, memory = args[0], args[0].memory
+    # In inference mode `to` and `reshape` arrive whole, and they are views only at times.
+    if (result := operator.function.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     if torch.is_inference_mode_enabled() and not source.is_inference():
         with torch.inference_mode(False), torch.no_grad():  # It must share a version counter.
             return _view(operator, args, kwargs)

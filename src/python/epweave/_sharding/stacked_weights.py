@@ -39,7 +39,8 @@ class StackedWeights(Weights):
 
         tensors = {name: e.tensor for name, _, e in _own_tensors(module) if e.tensor.dim() > 0}
         tensors = {name: t for name, t in tensors.items() if only is None or name in only}
-        named = list(_named_counts(module))
+        # A convolution has `groups` too, so a name that speaks of experts goes first.
+        named = sorted(_named_counts(module), key=lambda count: "expert" not in count[2].lower())
         lengths, flat = self._lengths(tensors, [value for *_, value in named])
         self.count = lengths[-1]
         # Experts past the first length lack some weights: they are identities, say.
@@ -136,11 +137,6 @@ class StackedWeights(Weights):
             result = self.sparingly(self.run, args, kwargs)
         self.reopen_in_backward(result, (*args, *kwargs.values()))
         return result
-
-    def call_alone(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """On all experts, whose weights are fetched."""
-        with self.fetched(), self.recounted(self.module, range(self.count)):
-            return self.run(args, kwargs)
 
     @contextlib.contextmanager
     def opened(self, number: int | None = None) -> Iterator[None]:

@@ -192,6 +192,10 @@ class Weights(abc.ABC):
         copies = copies_of([entry.tensor for entry in entries])
         return replaced(entries, [entry.like_local(copies[id(entry.tensor)]) for entry in entries])
 
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
     def digest(self) -> int:
         """Equal on ranks that have made the same changes to the weights."""
         tensors = [entry.parameter for entry, _ in self.held()]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
+from .._dispatch.expert_set import ExpertSet
 from .._errors import refusal
 from .._parallel_model import ParallelModel, reshard
 from .._sharding.stamps import stamp_of
@@ -110,7 +111,8 @@ def _is_own_tag(parameters: list[Any], tag: list[int]) -> bool:
     first = next(
         p for p in parameters if type(p) is ShardedTensor and p.memory.partition.own is not None
     )
-    sets = first.memory.partition.store.layout.channel.sets.values()
+    known = first.memory.partition.store.layout.channel.sets.values()
+    sets = (each for each in known if isinstance(each, ExpertSet))
     shards = (shard for each in sets for shard in each.weights.local_shards())
     shard = next(shard for shard in shards if shard.tensor is first)
     return tag[1 : tag.index(-1)] == list(shard.experts)

@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from .._compat.torch import pytree
 from .._dispatch.listed_set import ListedSet, Rpc
 from .._errors import ExpertParallelError
-from .._sharding.listed_weights import unchanged_setting
+from .._probes.wrappers import expert_code
 from .._sharding.sliced_weights import SlicedWeights
-from .expert_code import expert_code
 
-# True while an owner runs an errand. Blocks that it enters then find the real experts.
+# True while an owner runs an RPC. Blocks that it enters then find the real experts.
 serving = contextvars.ContextVar("serving", default=False)
 
 
@@ -195,7 +194,3 @@ def apply_by_name(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def read_weight(weight: Tensor) -> Tensor:
     return weight.clone()
-
-
-def read_setting(module: nn.Module, name: str) -> Any:
-    return unchanged_setting(module, name)

@@ -1,7 +1,8 @@
-"""What a loop over experts costs stepwise, against the same loop batched, on two CPU ranks.
+"""What each way of reaching the experts costs, against dispatching, on two CPU ranks.
 
-One block is written twice. The second has its call under a `with` that does nothing, which is
-enough to keep it from being batched. The two take turns, and each ratio is the median over those.
+One block is written twice. The second has its call under a `try`, which keeps it from being
+batched, and `gather=False` keeps it stepwise. A hook on an expert makes a copy of the first gather.
+The three take turns, and each ratio is the median over those.
 """
 
 import argparse
@@ -16,10 +17,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "runtime"))
 
 WIDTH, EXPERTS, TOP = 512, 16, 4
-STEPS = {"Training": 1024, "Decode": 1}  # Tokens a rank.
+STEPS = [(True, 1024), (True, 16), (False, 1024), (False, 128), (False, 16), (False, 1)]
 CALL = "out.index_add_(0, rows, self.experts[i](x[rows]) * weights[rows, slot, None])"
 HEAD = f"""\
-import contextlib
 import torch
 from torch import nn
 
@@ -39,7 +39,7 @@ class {{}}(Base):
         out = torch.zeros_like(x)
         for i in chosen.unique().tolist():
             rows, slot = torch.where(chosen == i)
-            {{}}{CALL}
+            {{}}{CALL}{{}}
         return out
 """
 
@@ -51,23 +51,26 @@ def measure(turns):
     import epweave
 
     blocks, seconds = importlib.import_module("two_ways"), {}
+    classes = {"dispatch": blocks.Batched, "stepwise": blocks.Stepwise, "gather": blocks.Batched}
     models = {}
-    for name in ("Batched", "Stepwise"):
+    for way, cls in classes.items():
         torch.manual_seed(0)
-        models[name] = epweave.parallelize(getattr(blocks, name)())
+        models[way] = epweave.parallelize(cls(), gather=way == "gather")
+    models["gather"].experts[0].register_forward_hook(lambda *_: None)
     torch.manual_seed(dist.get_rank())
-    for step, tokens in STEPS.items():
+    for trains, tokens in STEPS:
         x = torch.randn(tokens, WIDTH, requires_grad=True)
         for _ in range(turns + 3):
-            for name, model in models.items():
+            for way, model in models.items():
                 model.zero_grad()
                 dist.barrier()
                 start = time.perf_counter()
-                with torch.set_grad_enabled(step == "Training"):
+                with torch.set_grad_enabled(trains):
                     y = model(x)
-                if step == "Training":
+                if trains:
                     y.square().mean().backward()
-                seconds.setdefault((step, name), []).append(time.perf_counter() - start)
+                seconds.setdefault((trains, tokens, way), []).append(time.perf_counter() - start)
+    assert all(epweave.describe(model)[""].way == way for way, model in models.items())
     return {key: values[3:] for key, values in seconds.items()}
 
 
@@ -80,17 +83,19 @@ def main():
     parser.add_argument("--turns", type=int, default=15)
     turns = parser.parse_args().turns
     with tempfile.TemporaryDirectory() as folder:
-        stepwise = BLOCK.format("Stepwise", "with contextlib.nullcontext(): ")
-        Path(folder, "two_ways.py").write_text(HEAD + BLOCK.format("Batched", "") + stepwise)
+        stepwise = BLOCK.format("Stepwise", "try: ", "\n            except KeyError: break")
+        Path(folder, "two_ways.py").write_text(HEAD + BLOCK.format("Batched", "", "") + stepwise)
         subprocess.run([binary_path(), "rewrite", folder], check=True, capture_output=True)
         with Ranks(2, [folder]) as ranks:
-            seconds = ranks.run(importlib.import_module("stepwise").measure, turns, seconds=900)[0]
-    for step in STEPS:
-        batched, slow = seconds[step, "Batched"], seconds[step, "Stepwise"]
-        ratio = statistics.median(s / b for s, b in zip(slow, batched, strict=True))
+            seconds = ranks.run(importlib.import_module("ways").measure, turns, seconds=900)[0]
+    for trains, tokens in STEPS:
+        base, ratios = seconds[trains, tokens, "dispatch"], []
+        for way in ("stepwise", "gather"):
+            pairs = zip(seconds[trains, tokens, way], base, strict=True)
+            ratios.append(f"{way} {statistics.median(a / b for a, b in pairs):.2f} times as long")
         print(
-            f"{step}: batched {statistics.median(batched) * 1e3:.1f} ms, "
-            f"stepwise {statistics.median(slow) * 1e3:.1f} ms, {ratio:.2f} times as long"
+            f"{'Training' if trains else 'No gradients'}, {tokens} tokens a rank: "
+            f"dispatch {statistics.median(base) * 1e3:.1f} ms, {', '.join(ratios)}"
         )
 
 

@@ -1,6 +1,6 @@
 """What a block finds in place of its experts while it runs in rounds, on every rank alike.
 
-Calling a stand-in, or computing with one, is an exchange with the expert's owner. Asking for a
+Calling a proxy, or computing with one, is an exchange with the expert's owner. Asking for a
 weight's shape, dtype or device is not.
 """
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .._compat.torch import own_buffers, own_parameters, pytree, submodules
 from .._dispatch.listed_set import ListedSet
-from .errands import Member, apply_by_name, read_setting, read_weight
+from .rpc import Member, apply_by_name, read_weight
 
 # By the names of torch's functions and of tensors' attributes.
 _METADATA = frozenset(
@@ -34,7 +34,7 @@ _CONSTANTS = (int, float, bool, slice, type(None), type(Ellipsis), torch.dtype)
 
 
 class Link(Protocol):
-    """The rounds in which a stand-in was made."""
+    """The rounds in which a proxy was made."""
 
     device: torch.device
 
@@ -47,8 +47,8 @@ class Link(Protocol):
     def watch(self, fetched: Tensor, name: str) -> None: ...
 
 
-class StandIn(nn.Module):
-    """For a module. `like` is one of the same structure, whose values are never read."""
+class ModuleProxy(nn.Module):
+    """For a module. Its attributes and buffers are those of `like`, which every rank has."""
 
     def __init__(self, link: Link, member: Member, like: nn.Module) -> None:
         vars(self).update(_ep_link=link, _ep_member=member, _ep_like=like)
@@ -58,16 +58,16 @@ class StandIn(nn.Module):
         return type(self._ep_like)
 
     def _fill(self) -> None:
-        """Most stand-ins are only called, and never need a module's tables."""
+        """Most proxies are only called, and never need a module's tables."""
         link, member, like = self._ep_link, self._ep_member, self._ep_like
         vars(self).update(vars(nn.Module()), training=like.training)
-        for table in (own_parameters, own_buffers):
-            for name, tensor in table(like).items():
-                is_none = tensor is None
-                table(self)[name] = None if is_none else weight(link, member.to(name), tensor)
+        own_buffers(self).update(own_buffers(like))
+        for name, tensor in own_parameters(like).items():
+            is_none = tensor is None
+            own_parameters(self)[name] = None if is_none else weight(link, member.to(name), tensor)
         for name, child in submodules(like).items():
             is_none = child is None
-            submodules(self)[name] = None if is_none else StandIn(link, member.to(name), child)
+            submodules(self)[name] = None if is_none else ModuleProxy(link, member.to(name), child)
 
     def __getattr__(self, name: str) -> Any:
         if "training" not in vars(self):
@@ -76,24 +76,23 @@ class StandIn(nn.Module):
         with contextlib.suppress(AttributeError):
             return super().__getattr__(name)
         found = inspect.getattr_static(self._ep_like, name)
+        if isinstance(found, property):  # It may read a weight.
+            return found.__get__(self)
         if callable(found):
-            return RemoteMethod(self._ep_link, self._ep_member.to(name))
-        return self._ep_link.run(read_setting, self, name)
+            return MethodProxy(self._ep_link, self._ep_member.to(name))
+        return getattr(self._ep_like, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._ep_link.refuse(
-            f"it sets `{name}` on an expert, which may live on another rank",
-            "Pass the value as an argument of the expert's call",
-        )
+        setattr(self._ep_like, name, value)  # If the expert read it, the block would gather.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._ep_link.run(self, *args, **kwargs)
 
     @property
-    def forward(self) -> RemoteMethod:  # type: ignore[override]
-        return RemoteMethod(self._ep_link, self._ep_member.to("forward"))
+    def forward(self) -> MethodProxy:  # type: ignore[override]
+        return MethodProxy(self._ep_link, self._ep_member.to("forward"))
 
-    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> StandIn:
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> ModuleProxy:
         for tensor in self.parameters():
             empty = tensor.new_empty(0)
             if function(empty) is not empty:
@@ -118,7 +117,7 @@ class StandIn(nn.Module):
         return bool(self._ep_like)
 
 
-class RemoteMethod:
+class MethodProxy:
     def __init__(self, link: Link, member: Member) -> None:
         self._ep_link, self._ep_member = link, member
 
@@ -126,7 +125,7 @@ class RemoteMethod:
         return self._ep_link.run(self, *args, **kwargs)
 
 
-class RemoteWeight(Tensor):
+class WeightProxy(Tensor):
     """For one expert's tensor, or, if its member has no number, for a whole stack of them."""
 
     _ep_link: Link
@@ -186,7 +185,7 @@ class RemoteWeight(Tensor):
         return weight(link, member.then(step), shaped)
 
 
-def weight(link: Link, member: Member, like: Tensor) -> RemoteWeight:
+def weight(link: Link, member: Member, like: Tensor) -> WeightProxy:
     """Has the shape of `like`, in the memory of one number."""
     device = link.device if like.is_meta else like.device
     with torch.inference_mode(False), torch.enable_grad():
@@ -194,7 +193,7 @@ def weight(link: Link, member: Member, like: Tensor) -> RemoteWeight:
         if number.requires_grad:
             number.register_hook(functools.partial(_refuse_gradient, link, member))
         blank = number.expand(like.shape)
-        made = blank.as_subclass(RemoteWeight)
+        made = blank.as_subclass(WeightProxy)
     made._ep_link, made._ep_member, made._ep_like = link, member, blank
     return made
 
@@ -212,7 +211,7 @@ def _is_number(index: Any) -> bool:
     return hasattr(index, "__index__") and not isinstance(index, bool)
 
 
-def _fetcher(link: Link, remote: Sequence[RemoteWeight]) -> Callable[[RemoteWeight], Tensor]:
+def _fetcher(link: Link, remote: Sequence[WeightProxy]) -> Callable[[WeightProxy], Tensor]:
     """Brings the values here, in one round. Their gradients go back to the owners."""
     pieces = {
         id(each): each.unbind() if each._ep_member.number is None else (each,) for each in remote
@@ -228,13 +227,13 @@ def _fetcher(link: Link, remote: Sequence[RemoteWeight]) -> Callable[[RemoteWeig
 
 
 def member_of(value: Any) -> Member | None:
-    is_stand_in = type(value) in (StandIn, RemoteMethod, RemoteWeight)
-    return vars(value)["_ep_member"] if is_stand_in else None
+    is_proxy = type(value) in (ModuleProxy, MethodProxy, WeightProxy)
+    return vars(value)["_ep_member"] if is_proxy else None
 
 
-def stand_ins_for(link: Link, experts: ListedSet) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def proxies_for(link: Link, experts: ListedSet) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Each with the table of a module, and the key, where it is to stand."""
     for table, key, name, number, like in experts.weights.slots():
         member = Member(experts, number, name)
-        make = weight if isinstance(like, Tensor) else StandIn
+        make = weight if isinstance(like, Tensor) else ModuleProxy
         yield table, key, make(link, member, like)
