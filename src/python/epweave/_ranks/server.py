@@ -16,6 +16,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -144,14 +145,16 @@ class Server:
         atexit.unregister(self._at_exit)
         self._finalizer.cancel()
         self._closed.set()
-        peers = set(range(self._group.size())) - {self.rank}
-        _join([in_background(self._say_leaving, peer) for peer in peers], _BLOCKED_SECONDS)
-        if not self._present:
-            abort(self._group)
+        peers = sorted(set(range(self._group.size())) - {self.rank})
+        # Only a message wakes the listener, so the last rank to close asks for one.
+        waker = peers[0] if peers and not self._present else None
+        saying = [in_background(self._say_leaving, peer, peer == waker) for peer in peers]
+        _join(saying, _BLOCKED_SECONDS)
 
-    def _say_leaving(self, peer: int) -> None:
+    def _say_leaving(self, peer: int, wants_reply: bool) -> None:
+        message = _integers([_LEAVING, self.rank, wants_reply, 0])
         with contextlib.suppress(RuntimeError):
-            self._group.send([_integers([_LEAVING, self.rank, 0, 0])], peer, _REQUESTS).wait()
+            self._group.send([message], peer, _REQUESTS).wait(timedelta(seconds=_BLOCKED_SECONDS))
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process or self._closed.is_set():
@@ -193,6 +196,8 @@ class Server:
             request = Request(peer, tag, numbers[:count])
             if handler == _LEAVING:
                 self._present.discard(peer)
+                if tag:
+                    self._say_leaving(peer, False)
             elif handler == _WHERE:
                 text, in_collective = self.own_whereabouts()
                 data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
