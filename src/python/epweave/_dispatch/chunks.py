@@ -17,6 +17,8 @@ from .headers import Call, CallSettings, ChunkKind, Way
 from .packing import Spec
 from .timeline import STAGES
 
+LOAN = b"loan"  # The structure of a chunk that has an expert's weights. It gets no reply.
+
 
 class TokenChunk(NamedTuple):
     peer: int  # The owner when sending, the sender when serving. It may be this rank.
@@ -80,9 +82,15 @@ class Chunks(NamedTuple):
         ]
         replies = None
         if (row := exchange.result) is not None:
-            shapes = ((len(chunk.tensors[0]), *row.shape) for chunk in outgoing)
+            shapes = ((len(c.tensors[0]), *row.shape) for c in outgoing if c.structure != LOAN)
             replies = [ReplySpec((row._replace(shape=shape),)) for shape in shapes]
         return cls(outgoing, incoming, any(call.travels for call in exchange.calls), replies)
+
+
+def loans_apart(chunks: Sequence[TokenChunk]) -> tuple[list[TokenChunk], dict[Any, Any]]:
+    """Those with rows, and each borrowed expert's tensors."""
+    borrowed = {chunk.expert: chunk.tensors for chunk in chunks if chunk.structure == LOAN}
+    return [chunk for chunk in chunks if chunk.structure != LOAN], borrowed
 
 
 class ChunkDispatcher(TokenDispatcher):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .chunks import ChunkDispatcher, Chunks, Reply, ReplySpec, TokenChunk
+from .chunks import LOAN, ChunkDispatcher, Chunks, Reply, ReplySpec, TokenChunk
 from .dispatcher import Batch, Combined
 from .exchange import Exchange
 from .packing import Spec
@@ -45,6 +45,10 @@ class CollectiveDispatcher(ChunkDispatcher):
             for c in chunks.incoming
         ]
         batch = Batch(arrived, results=[])
+        chunks = chunks._replace(
+            outgoing=[chunk for chunk in chunks.outgoing if chunk.structure != LOAN],
+            incoming=[chunk for chunk in chunks.incoming if chunk.structure != LOAN],
+        )
         return [batch] if arrived else [], _Metadata(exchange, batch, chunks, traffic, anchor)
 
     def combine(self, metadata: _Metadata) -> Combined:

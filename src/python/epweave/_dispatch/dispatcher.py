@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -68,6 +68,18 @@ class Combined(NamedTuple):
     results: Any  # For each row or chunk that this rank sent, in order.
     anchor: Tensor | None  # When backward follows.
     anyone: bool = True  # Whether any rank brought a call.
+
+
+class Permuted(NamedTuple):
+    """This rank's tokens, in the order in which they leave."""
+
+    way: Way = Way.CHUNKS
+    settings: CallSettings | None = None  # None on a rank that only serves.
+    tokens: Any = ()  # As the dispatcher for `way` takes them.
+    tensors: Sequence[Tensor] = ()  # All that are in `tokens`.
+    after: Tensor | None = None  # An anchor that backward reaches when it has left this exchange.
+    unpermute: Callable[[Combined], Combined] = lambda combined: combined
+    room: int = 0  # What these tokens would take in a header, in bytes.
 
 
 class TokenDispatcher(abc.ABC):

@@ -8,7 +8,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,36 +17,27 @@ from torch.autograd import forward_ad
 from .._compat.torch import is_in_backward, is_in_dual_level, unwatched
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
+from .._probes.probe_modules import structure_key
 from .._probes.safety import Safety
 from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header, PeersAway
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
 from .._sharding.weights import Weights
 from .chunks import ChunkDispatcher, TokenChunk
-from .dispatcher import Announcement, Combined, TokenDispatcher
+from .dispatcher import Announcement, Combined, Permuted, TokenDispatcher
 from .exchange import BackwardChecks, Exchange
 from .headers import CallHeader, CallSettings, Way, check_agreement
+from .lending import Lender
 from .packing import Spec
 from .tensor_parallel import TensorParallel
 from .timeline import COMBINE, DISPATCH, STAGES, WAIT, Timeline
 
-
-class Permuted(NamedTuple):
-    """This rank's tokens, in the order in which they leave."""
-
-    way: Way = Way.CHUNKS
-    settings: CallSettings | None = None  # None on a rank that only serves.
-    tokens: Any = ()  # As the dispatcher for `way` takes them.
-    tensors: Sequence[Tensor] = ()  # All that are in `tokens`.
-    after: Tensor | None = None  # An anchor that backward reaches when it has left this exchange.
-    unpermute: Callable[[Combined], Combined] = lambda combined: combined
-    room: int = 0  # What these tokens would take in a header, in bytes.
-
-
-Permute = Callable[..., Permuted]  # Takes a `Timeline`, and perhaps `may_broadcast=False`.
+Permute = Callable[..., Permuted]  # Takes a `Timeline`, and perhaps the `way` to take.
 
 
 class ExpertSet(abc.ABC):
+    may_split = False  # Whether the rows that one rank has for an expert may go to several.
+
     def __init__(
         self,
         name: str,
@@ -74,12 +65,15 @@ class ExpertSet(abc.ABC):
         self.before_backward: list[Callable[[], None]] = []
         self.safety = Safety(weights, self.blocks)
         self.routing: Any = None  # The `SetRouting` that is told of this rank's choices.
+        self.lender = Lender(self)
+        self._verdicts: dict[Hashable, bool] = {}
+        self._verdicts_for: Hashable = None
         self._backward_checks = BackwardChecks()
         self.place(placement)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ExpertSet:
         twin = memo[id(self)] = copy.copy(self)
-        others = "findings", "listeners", "boundary"
+        others = "findings", "listeners", "boundary", "_verdicts", "_verdicts_for"
         state = {name: value for name, value in vars(self).items() if name not in others}
         vars(twin).update(copy.deepcopy(state, memo))
         twin.block = self.channel.register_copy(twin, self.block)
@@ -102,10 +96,16 @@ class ExpertSet(abc.ABC):
         with unwatched(), self.boundary.launch("forward", device) as launched:
             timeline = Timeline(self.boundary, launched)
             permuted = permute(timeline)
-            while headers is None and _is_mixed(headers := self._announce(permuted, timeline)):
-                headers = None
+            headers = headers or self._announce(permuted, timeline)
+            while _is_mixed(headers):
                 if permuted.way is Way.BROADCAST:
-                    permuted = permute(timeline, may_broadcast=False)
+                    permuted = permute(timeline, way=Way.ALL_TO_ALL)
+                headers = self._announce(permuted, timeline)
+            if loans := self.lender.agree(headers, permuted, timeline):
+                if permuted.way is not Way.CHUNKS:
+                    permuted = permute(timeline, way=Way.CHUNKS)
+                permuted = self.lender.redirect(loans, permuted, headers)
+                headers = self._announce(permuted, timeline)
             exchange = self._agree(headers, timeline, device)
             if not exchange.calls:
                 return permuted.unpermute(Combined([], exchange.idle_anchor(permuted.after), False))
@@ -121,6 +121,10 @@ class ExpertSet(abc.ABC):
     @abc.abstractmethod
     def run_experts(self, exchange: Exchange, tokens: Any) -> Any:
         """From a `Batch`'s tokens to its results."""
+
+    @abc.abstractmethod
+    def may_lend(self, permuted: Permuted) -> bool:
+        """Whether any rank can run the experts on these tokens, given their weights."""
 
     def result_of(self, settings: CallSettings, backward: bool) -> Spec | None:
         """See `Exchange.result`."""
@@ -173,6 +177,17 @@ class ExpertSet(abc.ABC):
         finish = unpermute if gather is None else lambda own: unpermute(gather(own))
         return Permuted(Way.CHUNKS, settings, chunks, tensors, after, finish)
 
+    def verdict(self, question: Hashable, module: nn.Module, probe: Callable[[], bool]) -> bool:
+        """What `probe` says of `module` as things stand. Modules that are alike share one."""
+        if self._verdicts_for != (now := (self.safety.outline, self.weights.module.training)):
+            self._verdicts_for, self._verdicts = now, {}
+        if (question, module) not in self._verdicts:
+            key = question, now, structure_key(module)
+            if key not in self.findings:
+                self.findings[key] = probe()
+            self._verdicts[question, module] = self.findings[key]
+        return self._verdicts[question, module]
+
     def tell_listeners(self, anchor: Tensor | None) -> None:
         for listener in self.listeners:
             listener.exchanged(anchor)
@@ -208,7 +223,8 @@ class ExpertSet(abc.ABC):
         details = CallHeader(call, recording, self.weights.module.training, self.safety.checksum)
         room = NO_PAYLOADS if backward else permuted.room
         header = Header(FORWARD, self.block, 0, backward, None, details, payload, room)
-        return channel.sync_header(header, None, counts)
+        busiest, excess = self.lender.hint(permuted)
+        return channel.sync_header(header._replace(busiest=busiest, excess=excess), None, counts)
 
     def _agree(self, headers: GroupHeaders, timeline: Timeline, device: torch.device) -> Exchange:
         stated = _details_of(headers)

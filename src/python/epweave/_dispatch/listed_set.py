@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from torch import Tensor
 from .._compat.torch import submodules, version_of
 from .._errors import ExpertParallelError, refusal
 from .._probes.listed import Joins
+from .._probes.recomputing import expert_recomputes
 from .._ranks.channel import PeersAway
 from .._sharding.listed_weights import ListedWeights
-from .chunks import Reply, TokenChunk
+from .._sharding.weights import Lent
+from .chunks import Reply, TokenChunk, loans_apart
+from .dispatcher import Permuted
 from .exchange import Exchange
 from .expert_set import ExpertSet
 from .headers import CallSettings
@@ -95,34 +99,45 @@ class ListedSet(ExpertSet):
             ) from None
         return Reply(tensors or (torch.empty(0, device=self.device),), structure)
 
+    def may_lend(self, permuted: Permuted) -> bool:
+        for chunk in permuted.tokens:
+            expert = self.weights.expert(chunk.expert)
+            probe = functools.partial(expert_recomputes, expert, chunk.tensors[0])
+            if self.verdict(("recomputes", permuted.settings), expert, probe):
+                return False
+        return True
+
     def run_experts(self, exchange: Exchange, tokens: Sequence[TokenChunk]) -> list[Reply]:
-        settings, timeline, chunks = exchange.settings, exchange.timeline, tokens
+        chunks, borrowed = loans_apart(tokens)
         groups: dict[int, list[int]] = {}
         for at, chunk in enumerate(chunks):
             assert chunk.expert is not None
             groups.setdefault(chunk.expert, []).append(at)
-            self.count([(self.placement.local_numbers[chunk.expert], chunk.rows)])
+            if chunk.expert not in borrowed:
+                self.count([(self.placement.local_numbers[chunk.expert], chunk.rows)])
         outputs: dict[int, Reply] = {}
         # An RPC may use any expert of this rank, also one of the block's other sets.
         has_rpc = any(chunk.structure for chunk in chunks)
         with contextlib.ExitStack() as stack:
             for weights in (self.weights, *self.beside) if has_rpc else ():
                 stack.enter_context(weights.opened())
-            self._serve_groups(settings, chunks, timeline, groups, outputs)
+            self._serve_groups(exchange, chunks, groups, borrowed, outputs)
         return [outputs[at] for at in range(len(chunks))]
 
     def _serve_groups(
         self,
-        settings: CallSettings,
+        exchange: Exchange,
         chunks: Sequence[TokenChunk],
-        timeline: Timeline,
         groups: dict[int, list[int]],
+        borrowed: Lent,
         outputs: dict[int, Reply],
     ) -> None:
+        settings, timeline, weights = exchange.settings, exchange.timeline, self.weights
         for number, places in groups.items():
             served = [self._as_input(chunks[at]) for at in places]
             timeline.enter(COMPUTE, number, sum(chunk.rows for chunk in served))
-            with self.weights.opened(number):
+            lent = {number: borrowed[number]} if number in borrowed else None
+            with weights.borrowed(lent) if lent else weights.opened(number):
                 replies = self._serve_one(settings, number, served)
             if timeline.call.observer is not None:
                 self._show(timeline, served, replies)
@@ -182,7 +197,7 @@ class ListedSet(ExpertSet):
             result = expert(self, number, *args[1:], **kwargs)
         else:
             expert = self.weights.expert(number)
-            result = self.weights.sparingly(lambda a, k: expert(*a, **k), args, kwargs, number)
+            result = self.weights.sparingly(expert, self.weights.opened, number)(*args, **kwargs)
         if versions != [*map(version_of, tensors)]:
             raise self._unseen(expert, "Make that operation out of place (inplace=False)")
         if structure and taken_apart(given)[1] != before:

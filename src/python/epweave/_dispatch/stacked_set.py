@@ -14,9 +14,11 @@ from .._compat.torch import version_of, without_dispatch_modes
 from .._compat.transformers import copies_weights_for_each_row, grouping_rows
 from .._errors import ExpertParallelError, refusal
 from .._probes.doubts import Doubt
+from .._probes.recomputing import stack_recomputes
 from .._probes.safety import IN_DOUBT, MustGather, from_all
 from .._probes.stacked import cannot_split
 from .._ranks.channel import FORWARD, GroupHeaders, Header
+from .._ranks.placement import Placement
 from .._routing.routed import Routed
 from .._routing.signature import (
     Arguments,
@@ -25,14 +27,16 @@ from .._routing.signature import (
     UnsupportedCallError,
     args_and_kwargs,
 )
+from .._routing.sorted import Sorted
 from .._sharding.stacked_weights import StackedWeights
+from .._sharding.weights import Lent
 from .all_to_all import AllToAllDispatcher
 from .anchors import anchored
 from .broadcast import BroadcastDispatcher, room_for
-from .chunks import Reply, TokenChunk
-from .dispatcher import Combined, Rows
+from .chunks import Reply, TokenChunk, loans_apart
+from .dispatcher import Combined, Permuted, Rows
 from .exchange import Exchange
-from .expert_set import ExpertSet, Permuted
+from .expert_set import ExpertSet
 from .headers import CallHeader, CallSettings, Way
 from .packing import Spec
 from .probing import Signatures
@@ -46,6 +50,7 @@ _UNLIKE_CALLS = Doubt(
 
 class StackedSet(ExpertSet):
     weights: StackedWeights
+    may_split = True
 
     def __init__(self, kind: str, *args: Any) -> None:
         super().__init__(*args)
@@ -106,15 +111,15 @@ class StackedSet(ExpertSet):
         after: Tensor | None,
         deals: bool,
         timeline: Timeline,
-        may_broadcast: bool = True,
+        way: Way | None = None,
     ) -> Permuted:
         """`deals` says that tensor-parallel ranks have yet to divide these tokens."""
         timeline.enter(DISPATCH)
         x = call[signature.x]
         settings = CallSettings.now(x.device, signature)
-        in_chunks = self.executor.per_expert or deals
+        in_chunks = self.executor.per_expert or deals or way is Way.CHUNKS
         room = 0 if in_chunks else room_for(signature, call, self.channel.size)
-        if may_broadcast and 0 < room <= self.channel.link.payload_room:
+        if way is None and 0 < room <= self.channel.link.payload_room:
             assert isinstance(signature, Routed)
             way, permutation = Way.BROADCAST, signature.for_every_rank(call, self.channel.size)
         else:
@@ -168,19 +173,27 @@ class StackedSet(ExpertSet):
             )
         ]
 
-    def _rows_of(self, chunks: Sequence[TokenChunk]) -> Rows:
+    def _rows_of(self, chunks: Sequence[TokenChunk], held: Sequence[int]) -> Rows:
         parts = zip(*(chunk.tensors for chunk in chunks), strict=True)
         columns = [torch.cat(each) if len(each) > 1 else each[0] for each in parts]
-        held = self.placement.held[self.channel.rank]
         counts = [[len(chunk.tensors[0]), *[0] * len(held)] for chunk in chunks]
         for chunk, line in zip(chunks, counts, strict=True):
             if chunk.expert is None:
                 line[1:] = [chunk.rows // len(held)] * len(held)
             else:
-                line[1 + self.placement.local_numbers[chunk.expert]] = chunk.rows
+                line[1 + held.index(chunk.expert)] = chunk.rows
         experts = {chunk.expert for chunk in chunks}
         only = experts.pop() if len(experts) == 1 else None
         return Rows(columns, counts, [chunk.peer for chunk in chunks], only)
+
+    def may_lend(self, permuted: Permuted) -> bool:
+        if permuted.settings is None:
+            return len(self.weights.runs) == 1
+        signature = permuted.settings.signature
+        if len(self.weights.runs) > 1 or not isinstance(signature, Routed | Sorted):
+            return False
+        probe = functools.partial(stack_recomputes, self.weights, signature, self.device)
+        return not self.verdict(("recomputes", permuted.settings), self.weights.module, probe)
 
     def result_of(self, settings: CallSettings, backward: bool) -> Spec | None:
         """None the first time, so that errors are shared."""
@@ -191,44 +204,64 @@ class StackedSet(ExpertSet):
         return Spec(signature.result_shape(self.placement), signature.output.dtype, backward)
 
     def run_experts(self, exchange: Exchange, tokens: Rows | Sequence[TokenChunk]) -> Any:
-        """Calls the module once, and gives a result for each row: (R, ...), or cut into chunks."""
-        rows = tokens if isinstance(tokens, Rows) else self._rows_of(tokens)
+        """Gives a result for each row: (R, ...), or cut into chunks."""
+        if isinstance(tokens, Rows):
+            return self._run(exchange, tokens, {})
+        chunks, borrowed = loans_apart(tokens)
+        replies: dict[int, Reply] = {}
+        for lent in ({}, borrowed) if borrowed else ({},):
+            places = [at for at, c in enumerate(chunks) if (c.expert in borrowed) == bool(lent)]
+            if places:
+                held = sorted(lent) or self.weights.local
+                rows = self._rows_of([chunks[at] for at in places], held)
+                parts = self._run(exchange, rows, lent).split([line[0] for line in rows.counts])
+                replies.update((at, Reply((part,))) for at, part in zip(places, parts, strict=True))
+        return [replies[at] for at in range(len(chunks))]
+
+    def _run(self, exchange: Exchange, rows: Rows, lent: Lent) -> Tensor:
+        """Calls the module once, as this rank's experts or as those that it has borrowed."""
         signature: Any = exchange.settings.signature
         columns, counts, device = rows.columns, rows.counts, exchange.device
+        placement, rank, weights = self.placement, self.channel.rank, self.weights
         self.signatures.check_out_of_range(signature, device, rows.out_of_range)
         loads = [*map(sum, zip(*counts, strict=True))][1:]
-        self.count(enumerate(loads))
+        if lent:
+            placement, rank = Placement(tuple(int(e in lent) for e in range(weights.count)), 2), 1
+        else:
+            self.count(enumerate(loads))
         exchange.timeline.enter(COMPUTE, rows.expert, sum(loads))
         if not any(loads):
-            results = self._no_results(signature, len(columns[0]), device)
-        else:
-            if rows.choices is None:
-                local = signature.local_call(columns, counts, self.placement, self.channel.rank)
-            else:
-                local = signature.call_for_choices(columns[1:], rows.choices, len(loads))
-            output = self._call_module(local.arguments)
-            self._show(exchange, rows, local.arguments[signature.x], output)
-            results = local.finish(output)
-        if results.dtype != signature.output.dtype:
-            raise refusal(
-                self.label,
-                f"the experts returned {results.dtype}, and {signature.output.dtype} without hooks",
-                "Cast in the block and not in a hook on the experts",
-            )
-        if isinstance(tokens, Rows):
-            return results
-        return [Reply((part,)) for part in results.split([line[0] for line in counts])]
+            return self._no_results(signature, len(columns[0]), device)
 
-    def _call_module(self, call: Arguments) -> Tensor:
+        if rows.choices is None:
+            call, finish = signature.local_call(columns, counts, placement, rank)
+        else:
+            call, finish = signature.call_for_choices(columns[1:], rows.choices, len(loads))
         tensors = [value for value in call.values() if isinstance(value, Tensor)]
         versions = [(each, version_of(each)) for each in tensors if not each.is_inference()]
-        with self._kernel_for(tensors):
-            result = self.weights.call(*args_and_kwargs(call))
-        if not isinstance(result, Tensor):
-            raise self._refusal(f"it returns a {type(result).__name__}, not a tensor")
+        args, kwargs = args_and_kwargs(call)
+        with self._kernel_for(tensors), weights.borrowed(lent) if lent else weights.opened():
+            output = weights.sparingly(weights.run, weights.opened, None)(*args, **kwargs)
+        self._check_output(signature, output, versions)
+        if not lent:
+            weights.reopen_in_backward(output, tensors)
+        self._show(exchange, rows, call[signature.x], output)
+        results: Tensor = finish(output)
+        return results
+
+    def _check_output(
+        self, signature: CallSignature, output: Any, versions: Sequence[tuple[Tensor, int]]
+    ) -> None:
+        if not isinstance(output, Tensor):
+            raise self._refusal(f"it returns a {type(output).__name__}, not a tensor")
         if any(version_of(tensor) != version for tensor, version in versions):
             raise self._refusal("it changes its input in place")
-        return result
+        if output.dtype != signature.output.dtype:
+            raise refusal(
+                self.label,
+                f"the experts returned {output.dtype}, and {signature.output.dtype} without hooks",
+                "Cast in the block and not in a hook on the experts",
+            )
 
     def _kernel_for(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
         """`generate` may switch to a kernel for a few tokens, while another rank sends a prompt."""

@@ -39,6 +39,8 @@ class Header(NamedTuple):
     payload: bytes | bytearray = b""
     wanted_room: int = 0  # For the payloads of later headers, in bytes.
     digest: int = 0  # Of the changes that this rank has made to the block's weights.
+    busiest: int = 0  # The rank for which it has most rows,
+    excess: int = 0  # and a measure of how many more than for the others.
 
     @property
     def place(self) -> tuple[str, int, int]:
@@ -60,6 +62,8 @@ class _Numbers(NamedTuple):
     serial: int
     trail: int
     digest: int
+    busiest: int
+    excess: int
     wanted_room: int
     longest: int  # The most that the sender has for any peer, without the payload.
     payload: int  # Lengths in bytes, from here on.
@@ -98,7 +102,8 @@ class FrameLink:
             pickles = [pickle.dumps((common, part)) for part in private or [None] * self._size]
         longest = max(len(a) + len(b) for a, b in zip(numbers, pickles, strict=True))
         place = number, header.block, header.serial
-        shared = *place, trail, header.digest, header.wanted_room, longest
+        shared: tuple[int, ...] = *place, trail, header.digest, header.busiest, header.excess
+        shared += header.wanted_room, longest
         heads = [
             _NUMBERS.pack(*shared, len(header.payload), len(a), len(b))
             for a, b in zip(numbers, pickles, strict=True)
@@ -156,12 +161,8 @@ class FrameLink:
                 self._kinds.append(kind)
             assert kind is not None
             stage, backward, details = kind
-            payload = content[: each.payload]
-            frames.headers.append(
-                Header(
-                    stage, each.block, each.serial, backward, body, details, payload, 0, each.digest
-                )
-            )
+            said = stage, each.block, each.serial, backward, body, details, content[: each.payload]
+            frames.headers.append(Header(*said, 0, each.digest, each.busiest, each.excess))
             frames.counts.append(array("q", content[each.payload : end]))
             frames.private.append(private)
         self._adapt(theirs)

@@ -16,6 +16,7 @@ from .._boundary.declared import KINDS, Declared
 from .._boundary.ways import AS_REWRITTEN, Chooser, not_gathered
 from .._compat.transformers import is_model
 from .._compat.versions import check_versions
+from .._dispatch import lending
 from .._dispatch.chunks import ChunkDispatcher
 from .._dispatch.collective import CollectiveDispatcher
 from .._dispatch.expert_set import ExpertSet
@@ -114,6 +115,7 @@ def apply(
             raise refusal(
                 "parallelize", f"there is no executor {executor!r}", f"Use one of {list(EXECUTORS)}"
             )
+        lending.setting()
         check_not_wrapped(model)
         is_dense = not any(map(rewritten_parts, model.modules()))
         blocks = [] if is_dense and layout.pipelined else find_blocks(model)

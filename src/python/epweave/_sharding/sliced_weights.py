@@ -105,7 +105,7 @@ class InlineWeights(StackedWeights):
         super().__init__(block, label, only)
         self._code = code
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.module.forward(*args, **kwargs)  # The block's hooks have had their turn.
 
     @contextlib.contextmanager

@@ -23,7 +23,7 @@ from .._ranks.placement import Placement
 from . import adapters
 from .local import Entry
 from .store import Store
-from .weights import LocalShard, Weights
+from .weights import Lent, LocalShard, Weights, as_held
 
 _COUNT_NAME = re.compile(r"expert|^(num_|n_)?groups$|^_?(n|e|num)$", re.IGNORECASE)
 _NOT_A_COUNT = re.compile(r"size|dim|width|top|per_tok|shared|capacity|active|features")
@@ -127,22 +127,42 @@ class StackedWeights(Weights):
             if adapters.wraps_a_weight(module) and plain + module.parameter_name in self.stacked:
                 yield plain + module.parameter_name, path, module
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, hooks and all."""
         return self.module(*args, **kwargs)
-
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """On locally numbered experts."""
-        with self.opened():
-            result = self.sparingly(self.run, args, kwargs)
-        self.reopen_in_backward(result, (*args, *kwargs.values()))
-        return result
 
     @contextlib.contextmanager
     def opened(self, number: int | None = None) -> Iterator[None]:
         """Lets the module be called, as one that has only the local experts."""
+        with super().opened(), self._resized():
+            yield
+
+    def lend(self, numbers: Collection[int]) -> dict[int, tuple[Tensor, ...]]:
+        if not numbers:
+            return {}
+        pairs = zip(self._layouts(), self.local_rows(self.held()), strict=True)
+        experts = zip(*(shard.by_expert(rows).unbind() for shard, rows in pairs), strict=True)
+        return dict(zip(self.local, experts, strict=True))
+
+    @contextlib.contextmanager
+    def borrowed(self, lent: Lent) -> Iterator[None]:
+        held, own, numbers = self.held(), self.local, tuple(sorted(lent))
+        pairs = zip(self._layouts(), zip(*map(lent.get, numbers), strict=True), strict=True)
+        stacks = as_held(held, [shard.from_experts(parts) for shard, parts in pairs])
+        self.local = numbers
+        try:
+            with self._holding(held, stacks), self._resized():
+                yield
+        finally:
+            self.local = own
+
+    def _layouts(self) -> list[LocalShard]:
+        """One for each of `held`."""
+        return [*self.shards(), *self.sliced_buffers()]
+
+    @contextlib.contextmanager
+    def _resized(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(super().opened())
             stack.enter_context(self.recounted(self.module, self.local))
             for name, _, wrapper in self._wrappers():
                 shape = self.stacked[name][0]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -44,6 +44,12 @@ class LocalShard(NamedTuple):
             return tensor.unflatten(1, (self.rows, -1)).movedim(2, 0)
         return tensor.unflatten(0, (-1, self.rows))
 
+    def from_experts(self, parts: Sequence[Tensor]) -> Tensor:
+        """Undoes `by_expert` and `unbind`."""
+        if self.interleaved:
+            return torch.stack(list(parts), 2).flatten(1)
+        return torch.cat(list(parts))
+
     def partition(self, placement: Placement, store: Store) -> Partition:
         """Over the expert group."""
         ranks, shape = store.layout.channel.ranks, self.full_shape
@@ -63,6 +69,9 @@ class LocalShard(NamedTuple):
 class Held(NamedTuple):
     entry: Entry
     partition: Partition  # Over the expert group, also where `fully_shard` divides it further.
+
+
+Lent = Mapping[int, Sequence[Tensor]]  # By expert.
 
 
 class Weights(abc.ABC):
@@ -154,30 +163,46 @@ class Weights(abc.ABC):
             return
         own = [held for held in self.held(number) if held.partition.own is not None]
         self._is_decoded = any(is_packed(held.entry.tensor) for held in own)
-        with replaced([held.entry for held in own], self.local_rows(own)):
-            self._is_open = True
+        with self._holding(own, self.local_rows(own)):
+            yield
+
+    @contextlib.contextmanager
+    def _holding(self, held: Sequence[Held], tensors: Sequence[Tensor]) -> Iterator[None]:
+        with replaced([each.entry for each in held], tensors):
+            was_open, self._is_open = self._is_open, True
             try:
                 yield
             finally:
-                self._is_open = False
+                self._is_open = was_open
+
+    def lend(self, numbers: Collection[int]) -> dict[int, tuple[Tensor, ...]]:
+        """The tensors of each of these local experts, for another rank's `borrowed`."""
+        return {number: tuple(self.local_rows(self.held(number))) for number in numbers}
+
+    def borrowed(self, lent: Lent) -> contextlib.AbstractContextManager[None]:
+        """As `opened`, for other ranks' experts."""
+        held = [each for number in lent for each in self.held(number)]
+        return self._holding(held, as_held(held, [t for each in lent.values() for t in each]))
 
     def sparingly(
-        self, run: Callable[..., Any], args: Sequence[Any], kwargs: Any, number: int | None = None
-    ) -> Any:
-        """`run(args, kwargs)` on opened experts. Quantised ones run again in the backward pass,
-        or autograd would keep every layer's dequantised weights until then.
+        self, run: Callable[..., Any], reopen: Callable[..., Any], which: Any
+    ) -> Callable[..., Any]:
+        """`run`, for opened experts. Quantised ones run again in the backward pass, within
+        `reopen(which)`, or autograd would keep every layer's dequantised weights until then.
         """
         if not (self._is_decoded and torch.is_grad_enabled()):
-            return run(args, kwargs)
+            return run
 
-        def opened_run(*given: Any) -> Any:
-            with self.opened(number):
-                return run(given, kwargs)
+        def opened_run(kwargs: dict[str, Any], *args: Any) -> Any:
+            with reopen(which):
+                return run(*args, **kwargs)
 
-        return checkpoint(opened_run, *args, use_reentrant=False)
+        return lambda *args, **kwargs: checkpoint(opened_run, kwargs, *args, use_reentrant=False)
 
     def local_rows(self, own: Sequence[Held]) -> list[Tensor]:
         """See `local.local_rows`. Tied entries get one tensor."""
+        if self._is_open:
+            return [entry.tensor for entry, _ in own]
         rows: dict[int, Tensor] = {}
         for entry, partition in own:
             if id(entry.tensor) not in rows:
@@ -213,6 +238,14 @@ class Weights(abc.ABC):
         """After the digests have differed: whether they no longer do. Collective."""
         tensors = (entry.parameter for entry, _ in self.held())
         return reconcile(self.store, [tensor for tensor in tensors if tensor is not None]) is None
+
+
+def as_held(held: Sequence[Held], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Frozen parameters get the class that they have on their owner."""
+    return [
+        tensor if tensor.requires_grad or entry.parameter is None else entry.like_local(tensor)
+        for (entry, _), tensor in zip(held, tensors, strict=True)
+    ]
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
