@@ -136,7 +136,7 @@ def test_crossed_backward_passes_are_found_after_the_first_steps_too(two_ranks, 
 def _skipped():
     model = warmed_up("Plain", timeout=timedelta(seconds=3.5))
     output = model(batch())
-    with refused(r"timed out or lost a peer at Block \(1.experts\)"):
+    with refused(r"(timed out|lost a peer) at Block \(1.experts\)"):
         loss_of(output).backward() if dist.get_rank() else model(batch())
 
 

@@ -45,7 +45,8 @@ def fake_world(size):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     with (
-        mock.patch.object(layout, "own_group", lambda *_: dist.group.WORLD),
+        mock.patch.object(layout, "own_group", lambda *_, **__: dist.group.WORLD),
+        mock.patch.object(layout, "Server", lambda _: mock.MagicMock(rank=0)),  # No peer asks.
         mock.patch.object(dist, "get_backend", lambda *_: "gloo"),
         mock.patch.multiple(
             dist, all_to_all_single=all_to_all, all_gather_object=all_gather_object

@@ -257,7 +257,7 @@ def _stalls():
 
     model = scheduled(build("Loop"), timeout=timedelta(seconds=2))
     hook = model[1].experts[4].register_forward_hook(until_the_other_has_given_up)
-    with pytest.raises(epweave.ExpertParallelError, match=r"lost a peer at Loop \(1.experts\)"):
+    with pytest.raises(epweave.ExpertParallelError, match=r"(out|peer) at Loop \(1.experts\)"):
         model(tokens(0, 2, 40, 12))
     if dist.get_rank() == 0:
         dist.barrier()

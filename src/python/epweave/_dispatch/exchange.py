@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._ranks.channel import Channel, GroupHeaders, Header
 from .._ranks.placement import Placement
+from .anchors import anchored
 from .headers import Call, CallSettings
 from .packing import Spec
 from .timeline import Timeline
@@ -49,6 +50,7 @@ class Exchange:
     backward: bool  # Whether any rank needs a backward pass. If so, every rank must enter it.
     before_backward: Sequence[Callable[[], None]]  # Run before any expert gets its gradient.
     checks: BackwardChecks
+    leaves: MutableMapping[int, Tensor]  # See `ExpertSet.leaves`.
     timeline: Timeline
     count_sent: Callable[[Iterable[tuple[int, int]]], None] | None
 
@@ -71,7 +73,9 @@ class Exchange:
             self.count_sent(sent)
 
     def first_anchor(self, after: Tensor | None) -> Tensor:
-        return torch.empty(0, device=self.device, requires_grad=True) if after is None else after
+        leaf = torch.empty(0, device=self.device, requires_grad=True)
+        self.leaves[id(leaf)] = leaf
+        return leaf if after is None else anchored(after, [leaf])[0]
 
     def idle_anchor(self, after: Tensor | None) -> Tensor | None:
         """Lets a loss of nothing but empty batches go backward, and meet the other groups."""

@@ -65,6 +65,8 @@ class ExpertSet(abc.ABC):
         self.before_backward: list[Callable[[], None]] = []
         self.safety = Safety(weights, self.blocks)
         self.routing: Any = None  # The `SetRouting` that is told of this rank's choices.
+        # One behind each exchange whose graph lives. To ask for its gradient is to go through that.
+        self.leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.lender = Lender(self)
         self._verdicts: dict[Hashable, bool] = {}
         self._verdicts_for: Hashable = None
@@ -73,11 +75,11 @@ class ExpertSet(abc.ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ExpertSet:
         twin = memo[id(self)] = copy.copy(self)
-        others = "findings", "listeners", "boundary", "_verdicts", "_verdicts_for"
+        others = "findings", "listeners", "leaves", "boundary", "_verdicts", "_verdicts_for"
         state = {name: value for name, value in vars(self).items() if name not in others}
         vars(twin).update(copy.deepcopy(state, memo))
         twin.block = self.channel.register_copy(twin, self.block)
-        twin.listeners = weakref.WeakSet()
+        twin.listeners, twin.leaves = weakref.WeakSet(), weakref.WeakValueDictionary()
         twin.place(twin.placement)
         return twin
 
@@ -250,6 +252,7 @@ class ExpertSet(abc.ABC):
             backward,
             self.before_backward,
             self._backward_checks,
+            self.leaves,
             timeline,
             self.routing and self.routing.sent,
         )

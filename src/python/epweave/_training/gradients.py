@@ -200,7 +200,13 @@ def _autograd_grad(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     syncs = GradientSync.holding({id(inputs[at]) for at in places})
     if not syncs or is_in_backward() or not all(isinstance(x, Tensor) for x in args[0]):
         return function(*args, **kwargs)
-    results = list(function(*args, **kwargs | {"allow_unused": True, "materialize_grads": False}))
+    # An expert's owner needs the gradients of every rank's rows, so all must go back as far.
+    asked = {id(inputs[at]) for at in places}
+    sets = [s for sync in syncs for s in sync.parallel.sets]
+    sets = [s for s in sets if not asked.isdisjoint(map(id, s.weights.module.parameters()))]
+    leaves = [leaf for each in sets for leaf in each.leaves.values()]
+    lenient = kwargs | {"allow_unused": True, "materialize_grads": False}
+    results = list(function(args[0], (*inputs, *leaves), *args[2:], **lenient))[: len(inputs)]
     for sync in syncs:
         own = [at for at in places if id(inputs[at]) in sync.parameter_ids]
         for at in own:
