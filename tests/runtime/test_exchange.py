@@ -30,10 +30,11 @@ def refused(pattern):
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.counts = Counter()
+        self.counts, self.names = Counter(), set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         self.counts[operation.namespace] += 1
+        self.names.add(operation.overloadpacket.__name__)
         return operation(*args, **(kwargs or {}))
 
 

@@ -48,6 +48,12 @@ def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
 
 
 @defined_in("torch._C._VariableFunctions")
+def grouped_product() -> Any:
+    """What `functional.grouped_mm` comes down to."""
+    return torch._grouped_mm
+
+
+@defined_in("torch._C._VariableFunctions")
 def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 

@@ -14,6 +14,7 @@ from .._compat.torch import version_of, without_dispatch_modes
 from .._compat.transformers import copies_weights_for_each_row, grouping_rows
 from .._errors import ExpertParallelError, refusal
 from .._probes.doubts import Doubt
+from .._probes.low_rank import takes_factors
 from .._probes.recomputing import stack_recomputes
 from .._probes.safety import IN_DOUBT, MustGather, from_all
 from .._probes.stacked import cannot_split
@@ -241,13 +242,21 @@ class StackedSet(ExpertSet):
         versions = [(each, version_of(each)) for each in tensors if not each.is_inference()]
         args, kwargs = args_and_kwargs(call)
         with self._kernel_for(tensors), weights.borrowed(lent) if lent else weights.opened():
-            output = weights.sparingly(weights.run, weights.opened, None)(*args, **kwargs)
+            factored = self._to_factor(exchange, call)
+            with weights.factored(factored):
+                output = weights.sparingly(weights.run, weights.factored, factored)(*args, **kwargs)
         self._check_output(signature, output, versions)
         if not lent:
-            weights.reopen_in_backward(output, tensors)
+            weights.reopen_in_backward(output, tensors, factored)
         self._show(exchange, rows, call[signature.x], output)
         results: Tensor = finish(output)
         return results
+
+    def _to_factor(self, exchange: Exchange, call: Arguments) -> tuple[str, ...]:
+        """The weights whose LoRA factors go on the rows."""
+        module, names = self.weights.module, self.weights.with_factors()
+        probe = functools.partial(takes_factors, module, names, call, exchange.device)
+        return names if names and self.verdict((names, exchange.settings), module, probe) else ()
 
     def _check_output(
         self, signature: CallSignature, output: Any, versions: Sequence[tuple[Tensor, int]]

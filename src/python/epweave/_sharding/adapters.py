@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import submodules
-from .local import Entry
+from .local import Entry, replaced
+from .low_rank import LowRank
 from .weights import LocalShard, named_tensors
 
 
@@ -87,6 +88,32 @@ def resized(wrapper: Any, shape: tuple[int, ...], length: int) -> Iterator[None]
     finally:
         state[name] = whole
         state.pop("get_delta_weight", None)
+
+
+def has_factors_for_rows(wrapper: Any) -> bool:
+    """Whether an open wrapper would add just one adapter's factors to a stack of matrices."""
+    if "forward" in vars(wrapper) or not hasattr(wrapper, "get_delta_factors"):
+        return False
+    weight, active = (
+        wrapper.get_param(),
+        [a for a in wrapper.active_adapters if a in wrapper.lora_A],
+    )
+    is_matrices = weight.dim() == 3 and weight.is_floating_point() and weight.itemsize > 1
+    is_applied = len(active) == 1 and not (wrapper.disable_adapters or wrapper.merged)
+    return is_applied and is_matrices and len(weight) > 0
+
+
+@contextlib.contextmanager
+def on_the_rows(wrapper: Any) -> Iterator[None]:
+    """The weight carries its factors for a while, and the wrapper has nothing left to do."""
+    adapter = next(name for name in wrapper.active_adapters if name in wrapper.lora_A)
+    weight = LowRank.of(wrapper.get_param(), *wrapper.get_delta_factors(adapter))
+    with replaced([Entry(beneath(wrapper), wrapper.parameter_name)], [weight]):
+        vars(wrapper)["forward"] = wrapper.base_layer
+        try:
+            yield
+        finally:
+            del vars(wrapper)["forward"]
 
 
 def _delta_weight(wrapper: Any, adapter: str, *args: Any, **kwargs: Any) -> Tensor:

@@ -134,7 +134,8 @@ class StackedWeights(Weights):
     @contextlib.contextmanager
     def opened(self, number: int | None = None) -> Iterator[None]:
         """Lets the module be called, as one that has only the local experts."""
-        with super().opened(), self._resized():
+        resized = contextlib.nullcontext() if self._is_open else self._resized()
+        with super().opened(), resized:
             yield
 
     def lend(self, numbers: Collection[int]) -> dict[int, tuple[Tensor, ...]]:
@@ -169,7 +170,20 @@ class StackedWeights(Weights):
                 stack.enter_context(adapters.resized(wrapper, shape, self._length(name)))
             yield
 
-    def reopen_in_backward(self, result: Any, inputs: Sequence[Any]) -> None:
+    def with_factors(self) -> tuple[str, ...]:
+        """The open stacks whose adapters could be applied to the rows."""
+        return tuple(name for name, _, w in self._wrappers() if adapters.has_factors_for_rows(w))
+
+    @contextlib.contextmanager
+    def factored(self, names: Collection[str]) -> Iterator[None]:
+        """As `opened`, with that done for these in place of PEFT's merging."""
+        with self.opened(), contextlib.ExitStack() as stack:
+            for name, _, wrapper in self._wrappers() if names else ():
+                if name in names and adapters.has_factors_for_rows(wrapper):
+                    stack.enter_context(adapters.on_the_rows(wrapper))
+            yield
+
+    def reopen_in_backward(self, result: Any, inputs: Sequence[Any], factored: Any) -> None:
         """A module that checkpoints a part of itself runs that again, and must find the same."""
         if getattr(result, "grad_fn", None) is None:
             return
@@ -177,7 +191,7 @@ class StackedWeights(Weights):
 
         def enter(_: Any) -> None:
             with torch.enable_grad():
-                stack.enter_context(self.opened())
+                stack.enter_context(self.factored(factored))
             # Autograd drops its callbacks when the pass ends, also if that is by an error.
             weakref.finalize(ending := lambda: stack.close(), stack.close)  # noqa: PLW0108
             after_backward(ending)

@@ -1,0 +1,65 @@
+"""Finds out whether a stacked module can have LoRA's factors applied to its rows.
+
+Only speed depends on a no, so any doubt is a no.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from .._routing.noise import Noise
+from .._routing.signature import Arguments, args_and_kwargs
+from .._sharding.low_rank import LowRank
+from .comparing import close, gradients_close, gradients_of
+from .probe_modules import bare_copy, without_side_effects
+
+_RANK = 8
+
+
+class _NeverMerged(LowRank):
+    def merged(self) -> NoReturn:
+        raise TypeError("it would be merged all the same, perhaps once for each expert")
+
+
+def takes_factors(
+    module: nn.Module, names: Collection[str], call: Arguments, device: torch.device
+) -> bool:
+    """Tries `call`, with made-up rows and factors, on the open `module` in both ways."""
+    with without_side_effects(device), torch.enable_grad():
+        noise, factored = Noise(device), {}
+
+        def with_factors(name: str, real: Tensor) -> Tensor:
+            if name not in names:
+                return real.detach()
+            shapes = (*real.shape[:2], _RANK), (len(real), _RANK, real.shape[2])
+            left, right = (noise.weight(shape, real.dtype, windows=False) for shape in shapes)
+            weight = _NeverMerged(real.detach(), left.requires_grad_(), right.requires_grad_())
+            factored[name] = weight
+            return weight  # type: ignore[return-value]
+
+        def merged(name: str, real: Tensor) -> Tensor:
+            return LowRank.merged(factored[name]) if name in names else real.detach()
+
+        try:
+            args, kwargs = args_and_kwargs({key: _made_up(noise, x) for key, x in call.items()})
+            ours, theirs = (
+                bare_copy(module, way).forward(*args, **kwargs) for way in (with_factors, merged)
+            )
+            leaves = [factor for each in factored.values() for factor in (each.left, each.right)]
+            pairs = zip(*(next(gradients_of([y], leaves)) for y in (ours, theirs)), strict=True)
+            alike = (gradients_close(a, b, module) for a, b in pairs)
+            return close(ours, theirs, module) and all(alike)
+        except Exception:
+            return False
+
+
+def _made_up(noise: Noise, value: object) -> object:
+    if not isinstance(value, Tensor):
+        return value
+    if not value.is_floating_point():
+        return value.clone()
+    return noise.rows(tuple(value.shape), value.dtype, signed=True)
