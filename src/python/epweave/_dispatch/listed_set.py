@@ -26,6 +26,7 @@ from .chunks import Reply, TokenChunk, loans_apart
 from .dispatcher import Permuted
 from .exchange import Exchange
 from .expert_set import ExpertSet
+from .grouping import Grouping
 from .headers import CallSettings
 from .structures import put_together, taken_apart
 from .timeline import COMPUTE, Timeline
@@ -52,6 +53,7 @@ class ListedSet(ExpertSet):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._joins = Joins()
+        self._grouping = Grouping(self)
 
     def numbers(self) -> dict[int, int | None]:
         """Each member's expert number by its id, or None for one that every rank has."""
@@ -118,11 +120,27 @@ class ListedSet(ExpertSet):
         outputs: dict[int, Reply] = {}
         # An RPC may use any expert of this rank, also one of the block's other sets.
         has_rpc = any(chunk.structure for chunk in chunks)
+        if not has_rpc:
+            outputs = self._serve_alike(exchange, chunks, groups)
+            groups = {e: places for e, places in groups.items() if places[0] not in outputs}
         with contextlib.ExitStack() as stack:
             for weights in (self.weights, *self.beside) if has_rpc else ():
                 stack.enter_context(weights.opened())
             self._serve_groups(exchange, chunks, groups, borrowed, outputs)
         return [outputs[at] for at in range(len(chunks))]
+
+    def _serve_alike(
+        self, exchange: Exchange, chunks: Sequence[TokenChunk], groups: dict[int, list[int]]
+    ) -> dict[int, Reply]:
+        if (observer := exchange.timeline.call.observer) is not None and observer.wants_tensors:
+            return {}
+        inputs = {e: [chunks[at].tensors[0] for at in places] for e, places in groups.items()}
+        if not (chosen := self._grouping.choose(exchange.settings, inputs)):
+            return {}
+        places = [at for number in chosen for at in groups[number]]
+        exchange.timeline.enter(COMPUTE, None, sum(chunks[at].rows for at in places))
+        results = self._grouping.run({number: inputs[number] for number in chosen})
+        return {at: Reply((result,)) for at, result in zip(places, results, strict=True)}
 
     def _serve_groups(
         self,
@@ -179,10 +197,13 @@ class ListedSet(ExpertSet):
     def _may_join(self, settings: CallSettings, number: int, inputs: Sequence[Tensor]) -> bool:
         if len(inputs) < 2 or inputs[0].dim() != 2:
             return False
-        expert = self.weights.expert(number)
         kinds = {(x.shape[1:], x.dtype, x.requires_grad) for x in inputs}
-        if len(kinds) > 1:
-            return False
+        return len(kinds) == 1 and self.treats_rows_apart(settings, number, inputs)
+
+    def treats_rows_apart(
+        self, settings: CallSettings, number: int, inputs: Sequence[Tensor]
+    ) -> bool:
+        expert = self.weights.expert(number)
         call = settings, torch.is_grad_enabled(), inputs[0].shape[1:], inputs[0].dtype
         return self._joins.allow(expert, call, inputs, self.safety.outline, self.findings)
 

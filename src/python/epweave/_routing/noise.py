@@ -45,6 +45,7 @@ class Noise:
 
     def instead_of(self, real: Tensor) -> Tensor:
         """Weights are made up, because real ones may all be zero when training starts."""
-        if isinstance(real, nn.Parameter) and real.is_floating_point():
+        is_weight = isinstance(real, nn.Parameter) or real.requires_grad  # As while it is open.
+        if is_weight and real.is_floating_point():
             return self.weight(tuple(real.shape), real.dtype, windows=False)
         return real.detach().clone()
