@@ -1,8 +1,8 @@
 """A training step of DeepSeek-V3 on two CPU ranks, of which one gets 80% of the tokens.
 
-One copy of the model keeps its placement and one is rebalanced. They take turns, and each ratio is
-the median over those turns. A step is forward and backward, and lasts as long as its slower rank.
-Elapsed time needs two idle cores. CPU time holds up on a busy machine.
+Lending is off. One copy of the model keeps its placement and one is rebalanced. They take turns,
+and each ratio is the median over those turns. A step is forward and backward, and lasts as long as
+its slower rank. Elapsed time needs two idle cores. CPU time holds up on a busy machine.
 """
 
 import argparse
@@ -119,6 +119,7 @@ def main(turns=9):
     from ranks import Ranks
 
     os.environ.setdefault("EPWEAVE_BINARY", str(TESTS.parent / "build/release/src/cli/epweave"))
+    os.environ["EPWEAVE_LENDING"] = "off"
     cases = [("Stacked experts", [])]
     if older := os.environ.get("EPWEAVE_TRANSFORMERS_4"):
         cases.append(("ModuleList experts", [older]))

@@ -94,7 +94,8 @@ def measure(folder):
     options |= {"dequantize": True, "progress": False}
     model, loading = measured(from_pretrained, cls, folder, **options)
     _, saving = measured(save_pretrained, model, Path(folder).with_name("saved"))
-    return sum(parameter.nbytes for parameter in model.parameters()), loading, saving
+    own = (p.to_local() if hasattr(p, "to_local") else p for p in model.parameters())
+    return sum(parameter.nbytes for parameter in own), loading, saving
 
 
 def report(title, by_rank):

@@ -7,28 +7,25 @@ only favour the sharded models. The contenders take turns, and each ratio is the
 turns. It needs two idle cores.
 """
 
-import argparse
 import copy
 import importlib.util
 import os
 import statistics
-import sys
 import tempfile
 import time
-from pathlib import Path
 
-TESTS = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(TESTS / "runtime")]
+from turns import RANKS, parsed
 
-RANKS = 2
 TOKENS = (8, 128)  # A rank's batch.
 VOCABULARY = 1024
-SHAPES = {"wide": (16, 512, 4), "narrow": (64, 128, 8)}  # Experts, their width, and top-k.
+QUICK = 8  # What `--quick` divides widths and batches by.
+# Experts, their width, and top-k.
+SHAPES = {"wide": (16, 512, 4), "narrow": (64, 128, 8), "lora": (64, 256, 8)}
 OURS, SHARDED, ALONE = "epweave", "epweave, FSDP2", "no communication"
 PEER, JOINED, DEEPSPEED = "transformers", "transformers, TP", "DeepSpeed AutoEP"
 
 
-def whole_model(shape):
+def whole_model(shape, quick=False):
     import torch
     import transformers
 
@@ -38,15 +35,26 @@ def whole_model(shape):
     experts, width, top_k = SHAPES[shape]
     config = transformers.Qwen3MoeConfig(
         vocab_size=VOCABULARY,
-        hidden_size=512,
+        hidden_size=512 // QUICK if quick else 512,
         num_hidden_layers=2,
         num_attention_heads=8,
         num_key_value_heads=8,
-        moe_intermediate_size=width,
+        moe_intermediate_size=width // QUICK if quick else width,
         num_experts=experts,
         num_experts_per_tok=top_k,
     )
     return transformers.Qwen3MoeForCausalLM(config)
+
+
+def own_batch(quick):
+    import torch
+    import torch.distributed as dist
+
+    return torch.randint(VOCABULARY, (RANKS, *batch_size(quick)))[dist.get_rank()]
+
+
+def batch_size(quick):
+    return (TOKENS[0] // QUICK, TOKENS[1]) if quick else TOKENS
 
 
 def under_fsdp(model):
@@ -73,12 +81,12 @@ def under_deepspeed(model):
     return deepspeed.initialize(model=model, config=settings)[0]
 
 
-def contenders(shape, folder, names):
+def contenders(shape, folder, names, quick):
     import torch.distributed as dist
 
     import epweave
 
-    whole = whole_model(shape)
+    whole = whole_model(shape, quick)
     if PEER in names:
         whole.save_pretrained(folder)  # Only rank 0 writes.
         dist.barrier()
@@ -113,14 +121,15 @@ def decode(_, model, ids):
         model(input_ids=ids)
 
 
-def measure(shape, folder, names, turns):
+def measure(shape, folder, names, turns, quick):
     """On each rank: by kind of step and contender, the seconds of every turn."""
     import torch
     import torch.distributed as dist
 
-    models, seconds = contenders(shape, folder, names), {}
+    models, seconds = contenders(shape, folder, names, quick), {}
     # A turn of decoding is a run of tokens, as in generation.
-    for step, size, run, left_out in ((train, TOKENS, 1, JOINED), (decode, (1, 1), 10, SHARDED)):
+    steps = (train, batch_size(quick), 1, JOINED), (decode, (1, 1), 10, SHARDED)
+    for step, size, run, left_out in steps:
         seconds[step.__name__] = times = {name: [] for name in models if name != left_out}
         for model in models.values():
             model.train(step is train)
@@ -152,7 +161,7 @@ def report(title, by_rank):
             print(line, flush=True)
 
 
-def main(turns=15, cases=("wide", "narrow", "listed")):
+def main(turns, cases, quick):
     import training_step  # The ranks find `measure` by this name, and not as `__main__`.
     from ranks import Ranks
 
@@ -172,12 +181,9 @@ def main(turns=15, cases=("wide", "narrow", "listed")):
             SHAPES[shape][0], "listed" if is_listed else "stacked", *SHAPES[shape][1:]
         )
         with tempfile.TemporaryDirectory() as folder, Ranks(RANKS, [library]) as ranks:
-            arguments = shape, folder, [OURS, ALONE, *names], turns
+            arguments = shape, folder, [OURS, ALONE, *names], turns, quick
             report(title, ranks.run(training_step.measure, *arguments, seconds=1800))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=15)
-    parser.add_argument("cases", nargs="*", default=["wide", "narrow", "listed"])
-    main(**vars(parser.parse_args()))
+    main(**vars(parsed(__doc__, ["wide", "narrow", "listed"], turns=15)))
