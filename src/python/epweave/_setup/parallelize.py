@@ -40,6 +40,7 @@ from .._training.stepping import watch_optimizers
 from .._training.wrappers import check_not_wrapped, check_wrappers, hide_from_wrappers
 from .base_values import note_base_values
 from .blocks import Block, FoundSet, find_blocks, rewritten_parts
+from .compiling import leave_caches_uncompiled
 from .four_bits import keeping_four_bits
 from .freshness import check_current
 from .in_memory import MemoryRewrite, rewritten_in_memory
@@ -155,6 +156,7 @@ def apply(
     follow_routers(model)
     GradientSync.install(model)
     hide_from_wrappers(list(sets.values()))
+    leave_caches_uncompiled(model)
     watch_optimizers()
     serve_until_all_finish(model, channel)
     note_base_values(model)
