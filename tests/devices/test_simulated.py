@@ -1,11 +1,15 @@
 """The runtime on a simulated accelerator, whose process groups act as NCCL's. See simulated.py."""
 
+import copy
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import checks
 import pytest
 import torch
 import torch.distributed as dist
+from parity import assert_close
 from ranks import Ranks
 from test_training import build, ids
 
@@ -77,6 +81,34 @@ def _host_waits(kind):
 def test_a_layer_waits_for_the_device_once(ranks, kind, expected):
     """In backward, listed experts' ranks must also learn which gradients are None."""
     assert ranks.run(_host_waits, kind) == [expected] * 2
+
+
+def _across_machines():
+    import simulated
+
+    from epweave._ranks import sockets
+
+    reference = build(checks.SOURCE, "stacked", layers=3)
+    with mock.patch.object(sockets, "connect", lambda group: None):
+        # Another timeout gives other groups.
+        timeout = timedelta(seconds=61)
+        model = epweave.parallelize(simulated.moved(copy.deepcopy(reference)), timeout=timeout)
+    on_device = []
+    for step in range(4):
+        batch = ids(dist.get_rank() + step)
+        simulated.collectives.clear()
+        output = model(batch.to(simulated.DEVICE))[0]
+        on_device.append(sum(not is_on_host for _, is_on_host, _ in simulated.collectives))
+        assert_close(output.cpu(), reference(batch)[0], "logits", 1e-4)
+        output.sum().backward()
+    return on_device
+
+
+def test_between_machines_the_counts_take_the_devices_links_once_a_pass_is_known(ranks):
+    """Three layers dispatch and combine. The first one's counts stay between the hosts."""
+    first, second = ranks.run(_across_machines)
+    assert first == second
+    assert (first[0], first[-1]) == (6, 8)
 
 
 def _left_on_the_host(kind):

@@ -70,7 +70,8 @@ class Lender:
         with channel.sharing_errors(experts.label):
             if loads is not None and not is_dumped and self._may_lend(permuted):
                 costs = self._costs(permuted, loads)
-        header = Header("comparing loads", experts.block, body=costs)
+        backward = all(each and each.backward for each in headers.headers)
+        header = Header("comparing loads", experts.block, 0, backward, costs)
         told = channel.sync_header(header, None, [loads or ()] * channel.size)
         everyone: list[Any] = [each and each.body for each in told.headers]
         if not all(everyone):

@@ -260,6 +260,8 @@ class Channel:
                 "torch.cuda.set_device(int(os.environ['LOCAL_RANK'])); model.cuda(), or call "
                 "init_process_group with a backend for this one",
             )
+        if device.type != "cpu":
+            self.link.device = device
 
     def fail(self, where: str, error: Exception, *, wait: bool = True) -> NoReturn:
         """Raises `error` here, and its text on the other ranks at their next `sync_header`.

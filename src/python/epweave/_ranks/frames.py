@@ -3,6 +3,9 @@
 A frame has a few numbers, the counts for that peer, and room for a payload. Whatever is no number
 is pickled the first time and has a number from then on. What does not fit follows in a second
 collective. All ranks see the same numbers, so they keep the same table and choose the same width.
+
+Frames go between the hosts. Across machines that is slow, so within a pass with gradients,
+where every rank is known to come, they take the accelerators' links.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ _LEAST_ROOM = 128
 _MOST_ROOM = 1 << 14  # For counts and pickles.
 _MOST_KINDS = 4096
 _UNKNOWN = -1
+_KNOWN_AFTER = 2  # Passes.
 
 
 class Header(NamedTuple):
@@ -77,12 +81,17 @@ _NUMBERS = struct.Struct(f"{len(_Numbers._fields)}q")
 class FrameLink:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.payload_room = 0
+        self.device_group: dist.ProcessGroup | None = None  # For frames alone.
+        self.device: torch.device | None = None  # Of the tokens, once there have been some.
         self._group = group
         self._size = group.size()
         self._sockets = sockets.connect(group)
         self._kinds: list[Any] = []
         self._numbers: dict[Hashable, int] = {}
         self._recent = collections.deque([_LEAST_ROOM], maxlen=8)
+        # The last two blocks, and how many times in a row each such pair has led to a third.
+        self._blocks: tuple[int | None, int | None] = None, None
+        self._went_on: collections.Counter[Hashable] = collections.Counter()
 
     def swap(
         self,
@@ -138,11 +147,14 @@ class FrameLink:
             return self._sockets.all_to_all(sent, sizes, sizes)
         received = bytearray(len(sent))
         with torch.inference_mode(False):
-            dist.all_to_all_single(
-                torch.frombuffer(received, dtype=torch.int64),
-                torch.frombuffer(sent, dtype=torch.int64),
-                group=self._group,
-            )
+            inbox, outbox = (torch.frombuffer(each, dtype=torch.int64) for each in (received, sent))
+            if self._went_on[self._blocks] < _KNOWN_AFTER:
+                dist.all_to_all_single(inbox, outbox, group=self._group)
+            else:
+                outbox = outbox.to(self.device, non_blocking=True)
+                arrived = torch.empty_like(outbox)
+                dist.all_to_all_single(arrived, outbox, group=self.device_group)
+                inbox.copy_(arrived)
         return received
 
     def _read(self, theirs: Sequence[_Numbers], contents: Sequence[bytearray]) -> Frames:
@@ -166,7 +178,16 @@ class FrameLink:
             frames.counts.append(array("q", content[each.payload : end]))
             frames.private.append(private)
         self._adapt(theirs)
+        if self.device_group is not None and self.device is not None:
+            self._follow(frames.headers)
         return frames
+
+    def _follow(self, headers: Sequence[Header]) -> None:
+        """From what all ranks have seen, so that they choose the same link for the next frames."""
+        goes_on = all(header.backward for header in headers)
+        is_in_pass = goes_on and self._blocks[1] is not None
+        self._went_on[self._blocks] = self._went_on[self._blocks] + 1 if is_in_pass else 0
+        self._blocks = self._blocks[1], headers[0].block if goes_on else None
 
     def _adapt(self, theirs: Sequence[_Numbers]) -> None:
         longest = max(each.longest for each in theirs)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from .._compat.torch import devices_of
 from .._errors import ExpertParallelError, refusal
 from .channel import Channel, Header
 from .groups import own_group
@@ -139,7 +140,7 @@ def _open(grid: Grid, timeout: timedelta | None) -> Layout:
         known[Server] = Server(own_group(everyone, _NEVER, "gloo"))
     server = known[Server]
     replicas = for_gradients(grid.replicas) if len(grid.replicas[0]) > 1 else None
-    return Layout(
+    layout = Layout(
         channel=open_channel(grid.experts, timeout, server),
         replicas=replicas,
         across=replicas and Channel(replicas, own_group(grid.replicas, timeout, "gloo"), server),
@@ -151,6 +152,13 @@ def _open(grid: Grid, timeout: timedelta | None) -> Layout:
         server=server,
         shared={},
     )
+    channel = layout.channel
+    if any(device.type != "cpu" for device in devices_of(channel.group)):
+        spans_machines = channel.size > 1 and channel.sockets is None
+        if any(layout.from_everyone(spans_machines)):
+            for_headers = own_group(grid.experts, timeout)
+            channel.link.device_group = for_headers if spans_machines else None
+    return layout
 
 
 def _device_type() -> str:
