@@ -8,7 +8,7 @@ import pytest
 import test_contract
 import torch
 import torch.distributed as dist
-from parity import loss_of
+from parity import Unnoticed, loss_of
 from safetensors.torch import load_file, save_file
 from test_training import build, ids
 
@@ -28,7 +28,7 @@ def _dump(source, kind, folder, fault=None, ep_size=2, executor="collective", **
     if fault == "weight":
         (experts.down[4] if kind == "stacked" else experts[4][2].weight).data[5, 7] += 0.5
     elif fault == "gradient":
-        experts[4][1].register_full_backward_hook(lambda _, grads, __: (2 * grads[0],))
+        experts[4][1].register_full_backward_hook(Unnoticed(lambda _, grads, __: (2 * grads[0],)))
     epweave.parallelize(model, ep_size, executor=executor)
     with epweave.dump(folder, **options) as dump:
         for step in range(2):
@@ -89,7 +89,7 @@ def test_dumps_match_across_ep_sizes_and_executors(pair, command, case, tmp_path
 def _against_hooks(source, folder):
     model, seen = build(source, "listed", layers=1), {}
     expert = model.layers[0].moe.experts[4]
-    expert.register_forward_hook(lambda _, args, y: seen.update(input=args[0], output=y))
+    expert.register_forward_hook(Unnoticed(lambda _, args, y: seen.update(input=args[0], output=y)))
     model(ids(0, rows=8))
     expected = dict(seen)
     with epweave.dump(folder, experts=[4], stages="compute", directions="forward"):

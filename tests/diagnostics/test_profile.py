@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 import torch.distributed as dist
-from parity import loss_of
+from parity import Unnoticed, loss_of
 from test_training import build, ids
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -128,12 +128,12 @@ def _slowed(source, kind, executor, where, folder):
             time.sleep(0.4)
 
     if dist.get_rank() == 1 and where == "backward":
-        experts[4].register_full_backward_pre_hook(pause)
+        experts[4].register_full_backward_pre_hook(Unnoticed(pause))
     elif dist.get_rank() == 1:
         module = model.layers[1].mix if where == "dense" else experts
         (
             experts[4] if module is experts and kind == "listed" else module
-        ).register_forward_pre_hook(pause)
+        ).register_forward_pre_hook(Unnoticed(pause))
     with epweave.profile(folder, warmup=1) as profiler:
         with torch.no_grad():
             model(ids(0, rows=0))

@@ -59,6 +59,18 @@ def ways_of(model):
     return {block.way for block in epweave.describe(model).values()}
 
 
+class Unnoticed:
+    """A hook by which a test looks at dispatched experts. Any other makes their block gather."""
+
+    __module__ = "epweave"
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    def __call__(self, *args):
+        return self.hook(*args)
+
+
 def largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 

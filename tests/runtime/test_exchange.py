@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import os
 import pickle
+import sys
+import traceback
 from collections import Counter, namedtuple
 from datetime import timedelta
 from unittest import mock
@@ -70,6 +73,33 @@ def test_collectives_in_training_and_in_decoding(four_ranks, case, expected):
 
 def test_ranks_of_one_machine_decode_without_gloo(two_ranks):
     assert two_ranks.run(_collectives, "Plain") == [(4, 0)] * 2
+
+
+def _depth(case):
+    """How many of the runtime's frames lie between the wrapper and the user's experts."""
+    model, depths = warmed_up(case), set()
+    experts = model[1].experts
+    inner = type(experts if case == "Plain" else experts[0]).forward.__code__
+    outer, package = type(model[1]).forward.__code__, os.path.dirname(epweave.__file__)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is inner:
+            above = [each.f_code for each, _ in traceback.walk_stack(frame)]
+            if outer in above:
+                between = above[: above.index(outer)]
+                depths.add(sum(code.co_filename.startswith(package) for code in between))
+
+    sys.setprofile(note)
+    try:
+        model(batch())
+    finally:
+        sys.setprofile(None)
+    return max(depths)
+
+
+@each_kind
+def test_the_experts_are_at_most_eight_frames_below_the_wrapper(two_ranks, case):
+    assert max(two_ranks.run(_depth, case)) <= 8
 
 
 def _sizes_while_decoding(case):

@@ -9,7 +9,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_close, assert_matches_one_process, assert_same_gradients, loss_of, tokens
+from parity import (
+    Unnoticed,
+    assert_close,
+    assert_matches_one_process,
+    assert_same_gradients,
+    loss_of,
+    tokens,
+)
 from test_contract import CASES, build, different_batches, first_batch_empty, loops
 from test_training import build as build_model
 from test_training import first_batch_empty as first_ids_empty
@@ -143,7 +150,9 @@ def _keeps_no_activations(source, kind):
     model = scheduled(build_model(source, kind, layers=1))
     seen = []
     for module in model.layers[0].moe.experts.modules():
-        module.register_forward_hook(lambda _, args, y: seen.extend(map(weakref.ref, (*args, y))))
+        module.register_forward_hook(
+            Unnoticed(lambda _, args, y: seen.extend(map(weakref.ref, (*args, y))))
+        )
     gc.disable()
     try:
         for _ in range(2):
@@ -201,8 +210,10 @@ def _order():
     model = build("Loop")
     x, log = tokens(dist.get_rank(), 2, 40, 12), []
     for number, expert in enumerate(model[1].experts):
-        expert.register_forward_pre_hook(lambda *_, number=number: log.append(number))
-        expert[0].register_full_backward_pre_hook(lambda *_, number=number: log.append(number))
+        expert.register_forward_pre_hook(Unnoticed(lambda *_, number=number: log.append(number)))
+        expert[0].register_full_backward_pre_hook(
+            Unnoticed(lambda *_, number=number: log.append(number))
+        )
     post = dist.batch_isend_irecv
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "batch_isend_irecv", lambda ops: log.append("post") or post(ops))
@@ -224,7 +235,7 @@ def _failing_expert():
     model = scheduled(build("Loop"))
     x = tokens(dist.get_rank(), 2, 40, 12)
     expected = model(x)
-    hook = model[1].experts[4].register_forward_hook(lambda *_: 1 / 0)
+    hook = model[1].experts[4].register_forward_hook(Unnoticed(lambda *_: 1 / 0))
     kind = ZeroDivisionError if dist.get_rank() else epweave.ExpertParallelError
     with pytest.raises(kind, match="division by zero"):
         model(x)
@@ -256,7 +267,7 @@ def _stalls():
         dist.barrier()
 
     model = scheduled(build("Loop"), timeout=timedelta(seconds=2))
-    hook = model[1].experts[4].register_forward_hook(until_the_other_has_given_up)
+    hook = model[1].experts[4].register_forward_hook(Unnoticed(until_the_other_has_given_up))
     with pytest.raises(epweave.ExpertParallelError, match=r"(out|peer) at Loop \(1.experts\)"):
         model(tokens(0, 2, 40, 12))
     if dist.get_rank() == 0:
