@@ -288,7 +288,8 @@ def _counts(source, block, how):
         with quiet():
             call(batch(dist.get_rank()))
     every_row = epweave.expert_loads(model, reset=False, all_rows=True)["moe"]
-    assert every_row.tolist() == (3 * torch.cat(chosen).flatten().bincount(minlength=6)).tolist()
+    passes = 0 if block == "Chained" else 3  # It gathers, and so sends no rows.
+    assert torch.equal(every_row, passes * torch.cat(chosen).flatten().bincount(minlength=6))
     load = epweave.expert_loads(model)["moe"]
     assert load.tolist() == torch.cat(real).flatten().bincount(minlength=6).tolist()
 
