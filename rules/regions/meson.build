@@ -15,7 +15,11 @@ rule_files += files(
   'embedded-experts.toml',
   'layered-weights.toml',
   'named-members.toml',
+  'adapter-lists.toml',
   'gated-list.toml',
   'ranked-list.toml',
   'gated-weights.toml',
+  'appended-list.toml',
+  'shared-list.toml',
+  'given-list.toml',
 )

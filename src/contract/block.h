@@ -58,12 +58,19 @@ struct Arm {
   std::vector<KeptValue> keep;
 };
 
+// A context manager that sets how the code in its `with` computes, as autocast does.
+struct Mode {
+  Span manager;
+  Span body;
+};
+
 struct SplitLoop {
   Span loop;
   std::vector<Arm> arms;
   // Values whose aliasing the source does not show, to be checked at run time.
   std::vector<std::string> guarded_reads;
   std::vector<std::string> guarded_writes;
+  std::vector<Mode> modes;  // Those that the call runs under, outermost first.
 };
 
 struct SplitComprehension {
@@ -73,7 +80,7 @@ struct SplitComprehension {
   Span clauses;
 };
 
-// A declared boundary: the runtime takes over the whole call.
+// A declared boundary, or a gathered block: the runtime takes over the whole call.
 struct WholeMethod {};
 
 // Code that stays as it is. Each use of an expert that it makes is an exchange.
@@ -95,7 +102,7 @@ struct Region {
   bool stepwise = false;
 };
 
-// Why a method runs stepwise.
+// Why a method runs stepwise, or a block gathered.
 struct Obstacle {
   Code code;
   std::size_t offset = 0;
@@ -120,6 +127,7 @@ struct BlockContract {
   std::vector<MethodContract> methods;  // Empty when the class is no MoE block.
   std::vector<BoundModule> declared;
   int format = 1;  // The oldest format of source that can say all this.
+  std::optional<Obstacle> gathers = {};
 };
 
 // What a rewritten block says of itself. It holds until something newer is said, so that a block

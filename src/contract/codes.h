@@ -59,9 +59,8 @@ inline constexpr Code kBadNotebook{"EP107", "invalid notebook",
                                    "open it in Jupyter and save it again, in format 4"};
 
 inline constexpr Code kExpertsRead{"EP201", "experts used other than by calling them",
-                                   "a rank holds only its own experts, so do this inside an "
-                                   "expert's `forward`, or keep what every "
-                                   "rank needs on the block"};
+                                   "to batch the calls, do this inside an expert's `forward`, or "
+                                   "keep what every rank needs on the block"};
 inline constexpr Code kFeedback{
     "EP202", "one expert's output feeds a later one",
     "to batch the loop, take the experts' inputs from values that it does not change, and collect "
@@ -83,7 +82,7 @@ inline constexpr Code kOwnParallelism{
     "EP207", "the block does its own expert parallelism",
     "keep one of the two: remove that communication, or add `# epweave: skip` to the class"};
 inline constexpr Code kUnsupportedLayout{
-    "EP208", "this way of holding experts cannot be sharded",
+    "EP208", "tokens cannot be sent to experts that are held this way",
     "move the expert computation into a module called as experts(x, index, weights), or declare a "
     "boundary with a local_compute_fn"};
 inline constexpr Code kMethodShape{"EP209", "the method cannot be copied into a wrapper",
@@ -110,7 +109,8 @@ inline constexpr Code kDisagreement{
     "give them one compute function and one set of placements, or classes of their own"};
 inline constexpr Code kNoRegion{
     "EP402", "no expert region where one was asked for",
-    "name the `experts` attribute, or give the boundary a `local_compute_fn`"};
+    "set the boundary's `experts` to the attribute that holds them, or give it a "
+    "`local_compute_fn`"};
 inline constexpr Code kNoForward{
     "EP403", "no forward to split",
     "name the class that defines `forward`, or record the model again"};

@@ -5,8 +5,8 @@
 namespace epweave {
 namespace {
 
-constexpr std::array<std::string_view, 7> kKindNames = {"routed", "sorted", "dense",  "loop",
-                                                        "inline", "region", "generic"};
+constexpr std::array<std::string_view, 8> kKindNames = {"routed", "sorted", "dense",   "loop",
+                                                        "inline", "region", "generic", "gather"};
 constexpr std::array<std::string_view, 7> kStateNames = {"new",      "current", "stale",  "edited",
                                                          "obsolete", "refused", "skipped"};
 

@@ -18,7 +18,8 @@ enum class RegionKind : std::uint8_t {
   kLoop,
   kInline,
   kRegion,
-  kGeneric
+  kGeneric,
+  kGather
 };
 
 std::string_view name_of(RegionKind kind);
@@ -31,6 +32,12 @@ struct RegionSummary {
   std::string rule;
   Location location;
   bool stepwise = false;
+  std::string reason = {};  // Why it is gathered.
+
+  [[nodiscard]] std::string_view way() const {
+    if (kind == RegionKind::kGather) return "gathered";
+    return stepwise ? "stepwise" : "batched";
+  }
 };
 
 // A block as it stands in the file that was read, before any edit.

@@ -146,16 +146,23 @@ Change FilePass::change_for(const Definition& definition, const Request* request
   }
   const BlockContract block = contract_for(definition, request);
   if (block.methods.empty()) return editor.revert(block);
+  std::string reason;
+  if (const auto& why = block.gathers) {
+    reason = concat(why->cause, " (", why->code.id, ')');
+    if (options_.strict) {
+      report(Severity::kError, why->code, why->offset, summary.class_name,
+             concat(why->cause, "; so the block runs gathered"));
+    }
+  }
   for (const MethodContract& method : block.methods) {
     for (const Region& region : method.regions) {
       summary.regions.push_back({method.name, region.kind, region.experts, region.rule,
-                                 lines_.locate(region.offset), region.stepwise});
+                                 lines_.locate(region.offset), region.stepwise, reason});
     }
     if (const auto& obstacle = method.obstacle) {
       report(options_.strict ? Severity::kError : Severity::kWarning, obstacle->code,
              obstacle->offset, summary.class_name,
-             concat(obstacle->cause, "; so `", method.name,
-                    "` runs stepwise, with an exchange for each use of an expert"));
+             concat(obstacle->cause, "; so `", method.name, "` runs stepwise or gathered"));
     }
   }
   Change change = editor.apply(block);
@@ -188,10 +195,14 @@ BlockContract FilePass::contract_for(const Definition& definition, const Request
   BlockContract block = matcher_.match(definition, hints);
   if (block.methods.empty() && request != nullptr && request->must_split) {
     if (editor.original().methods.empty() ||
-        (options_.records != nullptr && editor.original().method("forward") == nullptr)) {
+        ((options_.records != nullptr || !hints.named.empty()) &&
+         editor.original().method("forward") == nullptr)) {
       throw Refusal(codes::kNoForward, at, "the class defines no `forward` of its own");
     }
-    throw Refusal(codes::kNoRegion, at, "no call of experts was found in it");
+    throw Refusal(codes::kNoRegion, at,
+                  hints.named.empty()
+                      ? "no call of experts was found in it"
+                      : concat("the class has no attribute `", hints.named.front(), '`'));
   }
   return block;
 }

@@ -17,6 +17,7 @@ library_sources += files(
   'proof/matcher.cpp',
   'proof/members.cpp',
   'proof/method_regions.cpp',
+  'proof/origins.cpp',
   'proof/own_parallelism.cpp',
   'rules/rule_parser.cpp',
   'rules/rules.cpp',

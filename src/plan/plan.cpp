@@ -56,7 +56,7 @@ PlannedBoundary read_boundary(const JsonField& field, std::int64_t ep) {
   boundary.source_classes = field.has("source_classes") ? field["source_classes"].strings()
                                                         : std::vector{boundary.class_name};
   const auto form = region_kind_named(field["form"].string());
-  if (!form) field["form"].reject("must be routed, sorted, dense, loop, region or generic");
+  if (!form) field["form"].reject("must be routed, sorted, dense, loop, gather, region or generic");
   boundary.form = *form;
   boundary.experts = field["experts"].strings();
   boundary.experts_by_rank = read_experts(field["experts_by_rank"], ep);

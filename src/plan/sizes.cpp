@@ -219,7 +219,7 @@ class Sizer {
       const Weights& weights = sets_.at(set);
       const bool is_listed =
           block.form == RegionKind::kLoop ||
-          (is_declared(block.form) &&
+          ((is_declared(block.form) || block.form == RegionKind::kGather) &&
            std::ranges::none_of(weights,
                                 [](const Weight* weight) { return weight->shape.size() > 2; }) &&
            !weights.empty() && weights[0]->name.find('.', set.size() + 1) != std::string::npos);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
+#include <utility>
 
 #include "rewrite/code_printer.h"
 #include "rewrite/source_format.h"
@@ -349,12 +351,18 @@ class BranchPrinter : public GuardedPrinter {
     }
     copy_without_comments_above(statement, indent);
     in_second_half_ = true;
-    const std::string source = concat(" in ", loop.calls, ".exchange():");
+    std::string outputs = loop.calls + ".exchange()";
+    if (!site.modes.empty()) {
+      const std::string name = names_.fresh("expert_outputs");
+      line(enter(site.modes, indent), concat(name, " = ", outputs));
+      outputs = name;
+    }
+    const std::string source = concat(" in ", outputs, ':');
     if (site.arms.size() == 1) {
       const Node* direct = direct_target(statement_at(statement, site.arms.front().start), site);
       line(indent, concat("for ", direct != nullptr ? direct->text : output_name_, ", ",
                           loop.kept.front().target, source));
-      print_second_half(statement, site.arms.front(), direct != nullptr, indent + unit());
+      print_second_half(statement, site, site.arms.front(), direct != nullptr, indent + unit());
     } else {
       const std::string arm = names_.fresh("arm");
       const std::string kept = names_.fresh("kept");
@@ -365,21 +373,35 @@ class BranchPrinter : public GuardedPrinter {
         line(indent + unit(),
              is_last ? "else:" : concat(i == 0 ? "if " : "elif ", arm, " == ", i, ':'));
         if (!loop.kept[i].packed.empty()) line(inner, concat(loop.kept[i].target, " = ", kept));
-        print_second_half(statement, site.arms[i], false, inner);
+        print_second_half(statement, site, site.arms[i], false, inner);
       }
     }
     in_second_half_ = false;
   }
 
-  void print_second_half(const Node& loop, const Arm& arm, bool is_direct,
+  // Prints a `with` for each. Returns the indentation of the innermost body.
+  std::string enter(std::span<const Mode> modes, std::string indent) {
+    for (const Mode& mode : modes) {
+      line(indent, concat("with ", render(mode.manager, indent), ':'));
+      indent += unit();
+    }
+    return indent;
+  }
+
+  void print_second_half(const Node& loop, const SplitLoop& site, const Arm& arm, bool is_direct,
                          const std::string& indent) {
+    bool has_entered = false;  // Later statements only leave modes.
     for (const Span span : arm.second_half) {
       const Node& statement = statement_at(loop, span);
-      if (arm.call && span == arm.start) {
-        if (!is_direct) copy_without_comments_above(statement, indent);
-      } else if (!statement.is("delete_statement")) {
-        copy(statement, indent);
-      }
+      const bool has_call = arm.call && span == arm.start;
+      if (has_call ? is_direct : statement.is("delete_statement")) continue;
+      const auto depth = static_cast<std::size_t>(std::ranges::count_if(
+          site.modes, [&](const Mode& mode) { return mode.body.contains(span); }));
+      if (!std::exchange(has_entered, true)) enter({site.modes.data(), depth}, indent);
+      std::string inner = indent;
+      for (std::size_t i = 0; i < depth; ++i) inner += unit();
+      if (!has_call) comments_above(statement, inner);
+      copy_without_comments_above(statement, inner);
     }
     if (at_block_start()) line(indent, "pass");
   }
@@ -406,19 +428,23 @@ bool is_unchanged(const MethodContract& contract) {
          });
 }
 
+// The boundary's method that runs the original as it is. Empty if the branch is a copy.
+std::string_view call_around_original(const MethodContract& contract) {
+  if (!contract.regions.empty() && std::holds_alternative<WholeMethod>(contract.regions[0].site))
+    return contract.regions[0].kind == RegionKind::kGather ? "gathered" : "declared";
+  return is_unchanged(contract) ? "stepwise" : "";
+}
+
 }  // namespace
 
 std::string print_branch(const SourceIndex& index, const FunctionInfo& method,
                          const MethodContract& contract, const Layout& layout,
                          std::string_view original) {
-  const bool is_declared = !contract.regions.empty() &&
-                           std::holds_alternative<WholeMethod>(contract.regions.front().site);
-  if (is_declared || is_unchanged(contract)) {
+  if (const std::string_view call = call_around_original(contract); !call.empty()) {
     const std::string indent = layout.body_indent + layout.unit;
     std::vector<std::string> arguments = forwarded_arguments(method, 1);
     arguments.insert(arguments.begin(), concat(method.receiver, '.', original));
-    const std::string head = concat("return ", method.receiver, '.', format::kBoundary,
-                                    is_declared ? ".declared" : ".stepwise");
+    const std::string head = concat("return ", method.receiver, '.', format::kBoundary, '.', call);
     return concat(indent, layout.call(indent, head, arguments), layout.newline);
   }
   BranchPrinter printer(index, method, contract, layout);

@@ -48,8 +48,8 @@ ClassHeader::ClassHeader(const SourceIndex& index, const ClassInfo& info)
                         [](const Node* statement) { return assigned_name(*statement); });
   if (version != body.end()) {
     const std::string_view number = assigned_text(**version);
-    if (number.find_first_not_of("0123456789") == std::string_view::npos && number != "1" &&
-        number != std::to_string(format::kNewestFormat)) {
+    if (number.find_first_not_of("0123456789") == std::string_view::npos &&
+        (number.size() != 1 || number == "0" || number.front() - '0' > format::kNewestFormat)) {
       throw Refusal(codes::kNewerFormat, (*version)->span.begin,
                     concat("the class is in format ", number, ", and this epweave knows format ",
                            format::kNewestFormat));

@@ -8,7 +8,7 @@ namespace epweave::format {
 // Of markers, which every format of source has alike.
 inline constexpr int kVersion = 1;
 // A class states the oldest format that has what its wrappers call.
-inline constexpr int kNewestFormat = 2;
+inline constexpr int kNewestFormat = 3;
 
 inline constexpr std::string_view kToggle = "ep_enable";
 inline constexpr std::string_view kVersionAttribute = "_ep_format";

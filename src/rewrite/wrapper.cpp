@@ -5,6 +5,8 @@
 #include "contract/error.h"
 #include "rewrite/source_format.h"
 #include "rewrite/statement_printer.h"
+#include "syntax/nodes.h"
+#include "syntax/scopes.h"
 #include "text/strings.h"
 #include "text/word_search.h"
 
@@ -43,9 +45,34 @@ void add_pragmas(Draft& draft, const SourceIndex& file, const FunctionInfo& func
       return code.find(part) != std::string_view::npos;
     };
     if (unknown_boundary && has(format::kBoundary)) draft.add(line, pragmas::kUnknownBoundary);
-    if (typed_result && code.starts_with("return ") && (has(".finish(") || has(".declared("))) {
-      draft.add(line, returns_any);
+    const bool is_boundarys =
+        has(".finish(") || has(".declared(") || has(".stepwise(") || has(".gathered(");
+    if (typed_result && code.starts_with("return ") && is_boundarys) draft.add(line, returns_any);
+  }
+}
+
+// A name that lost its binding when code was moved would silently read a global instead.
+void check_names(const FunctionInfo& wrapper, const FunctionInfo& function,
+                 const WrapperParts& parts) {
+  const auto before = free_names(function.body());
+  const auto fail = [&](std::string_view name) {
+    throw Refusal(codes::kSelfCheck, function.node->span.begin,
+                  concat("in the generated wrapper, `", name, "` would mean something else"));
+  };
+  for (const std::string_view name : free_names(wrapper.body())) {
+    if (!before.contains(name) &&
+        !is_one_of(name, {"getattr", "type", "RuntimeError", parts.original})) {
+      fail(name);
     }
+  }
+  const Scope own(*function.node);
+  for (const Node* made :
+       wrapper.body().children[wrapper.docstring != nullptr ? 1 : 0]->get("consequence").children) {
+    if (!made->is("function_definition") || own.binds(made->get("name").text)) continue;
+    walk(made->get("body"), [&](const Node& node) {
+      if (is_variable(node) && scope_binding(node) == wrapper.node) fail(node.text);
+      return true;
+    });
   }
 }
 
@@ -64,7 +91,9 @@ Wrapper make_wrapper(const SourceIndex& index, const FunctionInfo& function, con
     Draft draft(index, head + body);
     const SourceIndex& alone = draft.index();
     Wrapper wrapper;
-    wrapper.form = form_of(alone, alone.function_info(alone.definitions().front()));
+    const FunctionInfo& parsed = alone.function_info(alone.definitions().front());
+    check_names(parsed, function, parts);
+    wrapper.form = form_of(alone, parsed);
     wrapper.marker = marker_text(parts.original, wrapper.form);
     add_pragmas(draft, index, function, parts);
     wrapper.text = draft.text().insert(head.size(), concat(indent, wrapper.marker, layout.newline));

@@ -9,6 +9,7 @@ library_sources += files(
   'parser_memory.cpp',
   'query.cpp',
   'regrouping.cpp',
+  'scopes.cpp',
   'shallow_query.cpp',
   'source_index.cpp',
   'token_order.cpp',

@@ -21,6 +21,9 @@ _FOLDERS = {
 FOLDERS = {release: names.split() for release, names in _FOLDERS.items()}
 MODELS = [(release, folder) for release, folders in FOLDERS.items() for folder in folders]
 
+# In every release, with a block that always gathers and that no config has by default.
+GATHERED = {"doge"}
+
 # What 5.27 has besides those of 5.17.
 NEWEST = """
     bailing_hybrid beam dots3_note ergo flint hy_v4_vl inkling2 inkling2_loop kolibri1 kolibri1_1

@@ -17,7 +17,7 @@ _INTRODUCTION = """\
 epweave has no list of models: this is what its general rules find in three releases of
 transformers. For every entry, a test builds a tiny model and compares its outputs and every
 gradient on two ranks with one process. Multimodal models are tested through their text towers.
-In 5.27, CI tests the models that 5.17 lacks and four others; `EPWEAVE_EVERY_MODEL=1` tests all.
+In 5.27, CI tests the models that 5.17 lacks and five others; `EPWEAVE_EVERY_MODEL=1` tests all.
 
 Each cell names the rewritten classes and their kind of region. A dash means that the release has
 no such model, or that the model has no experts in it.

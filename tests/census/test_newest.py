@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from catalogue import FOLDERS, NEWEST
+from catalogue import FOLDERS, GATHERED, NEWEST
 from copies import explained
 from parity import assert_matches_one_process, assert_same_state, held
 from routing import assert_replays
@@ -18,7 +18,7 @@ LAYOUTS = ["mixtral", "gpt_oss", "inkling2", "beam"]
 def test_the_catalogue_is_complete(installed, binary):
     blocks = explained(binary, installed("5.27")[0] / "models")
     found = {block["path"].parent.name for block in blocks if block["state"] == "new"}
-    assert found == {*FOLDERS["5.17"], *NEWEST}
+    assert found == {*FOLDERS["5.17"], *NEWEST, *GATHERED}
 
 
 def _check(folder):
@@ -38,7 +38,7 @@ def _check(folder):
     return ran
 
 
-@pytest.mark.parametrize("folder", EVERY or NEWEST + KINDS)
+@pytest.mark.parametrize("folder", EVERY or NEWEST + KINDS + sorted(GATHERED))
 def test_model(installed, unedited, binary, folder):
     blocks = explained(binary, installed("5.27")[0] / f"models/{folder}/modeling_{folder}.py")
     assert unedited("5.27").run(_check, folder)[0] == {

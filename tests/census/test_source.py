@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from catalogue import FOLDERS
+from catalogue import FOLDERS, GATHERED
 from supported_models import PAGE, page
 
 each_release = pytest.mark.parametrize("number", FOLDERS)
@@ -26,7 +26,7 @@ def test_the_whole_round_trip(release, number, run_epweave, tmp_path):
     changed = differing(before, after)
     for name in changed:
         compile(after[name], name, "exec")
-    assert {name.parent.name for name in changed} == set(FOLDERS[number])
+    assert {name.parent.name for name in changed} == {*FOLDERS[number], *GATHERED}
 
     shutil.copytree(original / "models", tmp_path / "models", ignore=lambda *_: ["__pycache__"])
     patch = run_epweave("rewrite", "--diff", "models")

@@ -54,6 +54,8 @@ def _exceptions(folder):
             return sparse
         case "deepseek_v4":
             return {"mlp_layer_types": ["hash_moe", "moe"]}
+        case "doge":
+            return {"is_moe": True, "num_experts": 16}
         case "diffusion_gemma":
             return {"vision_config": _shrunk(transformers.Gemma4VisionConfig)}
         case "ergo":

@@ -46,8 +46,9 @@ class Project:
         assert b"ep_enable" in self.path.read_bytes()
         return self.path.read_bytes().decode(errors="replace")
 
-    def explain(self):
-        (report,) = json.loads(self.run("explain", "--output-format", "json").stdout)["files"]
+    def explain(self, *options):
+        result = self.run("explain", "--output-format", "json", *options)
+        (report,) = json.loads(result.stdout)["files"]
         return report
 
     def states(self):

@@ -62,6 +62,8 @@ def test_the_ep_branch_holds_the_same_statements(project):
         copied = 0
         for number, block in enumerate(blocks):
             rewritten = (project.folder / f"block_{number}.py").read_text()
+            if "._ep_boundary.gathered(" in rewritten:
+                continue
             if rewritten == block:
                 assert f"block_{number}.py:" in messages
                 continue

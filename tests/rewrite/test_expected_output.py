@@ -11,7 +11,7 @@ import pytest
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 BLOCKS = sorted(FIXTURES.glob("blocks/*.py"))
 FORMAT_1 = sorted(FIXTURES.glob("formats/source-v1/blocks/*.py"))
-FORMAT_2 = sorted(FIXTURES.glob("formats/source-v2/*.py"))
+LATER = sorted(FIXTURES.glob("formats/source-v[23]/*.py"))
 
 
 @pytest.mark.parametrize("fixture", BLOCKS, ids=lambda path: path.stem)
@@ -35,8 +35,8 @@ def test_what_the_first_release_wrote_stays_current_and_reverts(project, fixture
     assert project.read() == (FIXTURES / "blocks" / fixture.name).read_text()
 
 
-@pytest.mark.parametrize("fixture", FORMAT_2, ids=lambda path: path.stem)
-def test_format_2_stays_current_and_reverts(project, fixture):
+@pytest.mark.parametrize("fixture", LATER, ids=lambda path: path.stem)
+def test_later_formats_stay_current_and_revert(project, fixture):
     project.write(fixture.read_bytes())
     project.ok("rewrite", "--check")
     project.ok("revert")

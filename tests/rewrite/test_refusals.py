@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 
-def check_findings(project, source):
+def check_findings(project, source, *options):
     """They are on the lines, and have the codes, that the source's comments give."""
     project.write(source)
     expected = [
@@ -15,7 +15,7 @@ def check_findings(project, source):
         for number, line in enumerate(source.splitlines(), 1)
         if (match := re.search(r"# (EP\d+)$", line))
     ]
-    findings = project.explain()["findings"]
+    findings = project.explain(*options)["findings"]
     assert [(finding["line"], finding["code"]) for finding in findings] == expected
     assert all(finding["class"] and finding["cause"] and finding["remedy"] for finding in findings)
     project.fails(expected[0][1], "rewrite", "--strict")
@@ -35,6 +35,17 @@ def test_each_obstacle_to_batching_is_named_where_it_stands(project, repository)
     assert b"warning EP202" in project.ok("rewrite").stderr
     assert set(project.states()) == {"current"}
     assert b"self.experts, stepwise," in project.ok("explain").stdout
+    project.ok("revert")
+    assert project.read() == source
+
+
+def test_what_cannot_be_dispatched_is_gathered_without_a_warning(project, repository):
+    source = (repository / "fixtures/gathered/obstacles.py").read_text()
+    check_findings(project, source, "--strict")
+    assert project.ok("rewrite", "--quiet").stderr == b""
+    assert project.read().count("self._ep_boundary.gathered(") == source.count("# EP")
+    assert set(project.states()) == {"current"}
+    assert b"gathered, since `self.experts.run`" in project.ok("explain").stdout
     project.ok("revert")
     assert project.read() == source
 

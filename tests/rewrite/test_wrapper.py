@@ -121,10 +121,20 @@ def test_the_wrapper_goes_when_the_block_stops_being_moe(project, old, new):
     assert project.read() == SOURCE.replace(old, new)
 
 
+def test_a_block_is_gathered_for_as_long_as_it_must_be(project):
+    batched = project.rewrite(SOURCE)
+    project.replace("scale = 2", "scale = self.experts.weight.sum()", last=True)
+    project.ok("rewrite")
+    assert "_ep_format = 3" in project.read()
+    project.replace("scale = self.experts.weight.sum()", "scale = 2")
+    project.ok("rewrite")
+    assert project.read() == batched
+
+
 def test_a_block_that_stops_being_safe_is_an_error(project):
     project.rewrite(SOURCE)
-    project.replace("scale = 2", "scale = self.experts.weight.sum()", last=True)
-    project.fails("EP201", "rewrite")
+    project.replace("scale = 2", "scale = yield", last=True)
+    project.fails("EP209", "rewrite")
     project.ok("revert")
 
 
@@ -157,7 +167,7 @@ def test_a_toggle_switched_on_by_hand_is_kept(project):
     [
         ("def _forward_impl", "def _renamed", "EP302", "revert"),
         ("    def _forward_impl", "    @counted\n    def _forward_impl", "EP302", "rewrite"),
-        ("_ep_format = 1", "_ep_format = 3", "EP303", "revert"),
+        ("_ep_format = 1", "_ep_format = 4", "EP303", "revert"),
         (" v1 ", " v2 ", "EP303", "rewrite"),
         (
             "    @counted",

@@ -238,7 +238,7 @@ def _one_block_refused(unsafe, safe):
     assert [hasattr(block, "ep_enable") for block in model] == [True, False]
 
 
-UNSAFE = PLAIN.replace("return out", "return locals()['out']")
+UNSAFE = PLAIN.replace("return out", "yield out")
 
 
 def test_a_refused_block_is_named(two_ranks, tmp_path):

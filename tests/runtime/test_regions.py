@@ -62,6 +62,16 @@ def test_block(two_ranks, rewritten, name):
     two_ranks.run(_block_matches, rewritten, name)
 
 
+def _autocast_reaches_the_experts(folder):
+    model, x = _load(folder, "scoped_call").Block(mixed=True), tokens(dist.get_rank(), 9, 8)
+    expected = model(x)
+    torch.testing.assert_close(epweave.parallelize(model, gather=False)(x), expected)
+
+
+def test_autocast_around_a_batched_call(two_ranks, rewritten):
+    two_ranks.run(_autocast_reaches_the_experts, rewritten)
+
+
 def _own_parallelism_is_refused(folder):
     blocks = _load(folder, "two_modes")
     with pytest.raises(epweave.ExpertParallelError, match="ep_size=2"):

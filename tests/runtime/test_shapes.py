@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import importlib.util
 import shutil
 import subprocess
+import sys
 
 import cases
 import pytest
@@ -179,6 +181,23 @@ def _stored_source_runs(paths):
 
 def test_source_that_was_stored_in_format_2_runs(two_ranks, repository):
     two_ranks.run(_stored_source_runs, sorted(repository.glob("fixtures/formats/source-v2/*.py")))
+
+
+def _stored_source_gathers(paths):
+    for path in paths:
+        # As a module, so that `parallelize` finds its file and judges the wrapper.
+        spec = importlib.util.spec_from_file_location(f"stored_{path.stem}", path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        torch.manual_seed(0)
+        model, _ = assert_matches_one_process(module.Block(), lambda m, r: m(tokens(r, 9 + r, 8)))
+        assert epweave.describe(model)[""].reason.startswith("its source uses"), path
+
+
+@pytest.mark.parametrize("folder", ["source-v3", "source-v2/outdated"])
+def test_stored_source_that_gathers(two_ranks, repository, tmp_path, folder):
+    shutil.copytree(repository / "fixtures/formats" / folder, tmp_path, dirs_exist_ok=True)
+    two_ranks.run(_stored_source_gathers, sorted(tmp_path.glob("*.py")))
 
 
 def _stored_source_on_meshes(paths):

@@ -169,7 +169,7 @@ def test_a_gradient_that_the_model_injects_is_no_mismatch(python_m, block):
 
 
 def test_a_refused_block_is_an_error_with_its_reason(python_m, block):
-    block.write_text(block.read_text().replace("return out", "return locals()['out']"))
+    block.write_text(block.read_text().replace("return out", "yield out"))
     result = python_m("verify", "model:Block")
     assert (result.returncode, "EP209" in result.stderr) == (2, True), result.stderr
 

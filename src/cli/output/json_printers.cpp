@@ -22,13 +22,12 @@ constexpr std::array<std::string_view, 4> kStatusNames = {"unchanged", "changed"
                                                           "failed"};
 
 Json region_json(const RegionSummary& region) {
-  return {{"method", region.method},
-          {"kind", name_of(region.kind)},
-          {"experts", region.experts},
-          {"rule", region.rule},
-          {"line", region.location.line},
-          {"column", region.location.column},
-          {"runs", region.stepwise ? "stepwise" : "batched"}};
+  Json entry{{"method", region.method},      {"kind", name_of(region.kind)},
+             {"experts", region.experts},    {"rule", region.rule},
+             {"line", region.location.line}, {"column", region.location.column},
+             {"runs", region.way()}};
+  if (!region.reason.empty()) entry["reason"] = region.reason;
+  return entry;
 }
 
 Json lowered_patch_json(const Patch& patch) {

@@ -96,12 +96,14 @@ class TextPrinter final : public Printer {
                printable(block.class_name), ": ", console.tinted(Tint::kCyan, name_of(block.state)),
                " (", meaning_of(block.state), ")\n");
     for (const RegionSummary& region : block.regions) {
-      text += printable(
-          concat("  ", region.method, ", line ", region.location.line, ": ", name_of(region.kind),
-                 " region over self", region.experts.empty() ? "" : ".", region.experts,
-                 region.stepwise ? ", stepwise" : ", batched", ", by rule ", region.rule));
+      text += printable(concat("  ", region.method, ", line ", region.location.line, ": ",
+                               name_of(region.kind), " region over self",
+                               region.experts.empty() ? "" : ".", region.experts, ", ",
+                               region.way(), ", by rule ", region.rule));
       text += '\n';
     }
+    if (!block.regions.empty() && !block.regions.front().reason.empty())
+      text += printable(concat("  gathered, since ", block.regions.front().reason)) + '\n';
     console.write(text + patch_lines(block));
   }
 

@@ -62,6 +62,7 @@ class PathCutter {
       Nodes rest(at + 1, statements.end());
       rest.insert(rest.end(), after.begin(), after.end());
       if (statement.is("if_statement")) return cut_arms(statement, rest);
+      if (statement.is("with_statement")) return cut(statement.get("body"), rest);
       rest.insert(rest.begin(), &statement);
       halves_.cuts.push_back({call, &statement, false, std::move(rest)});
       return statement.is("expression_statement");

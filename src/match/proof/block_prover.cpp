@@ -7,7 +7,9 @@
 #include <unordered_set>
 
 #include "contract/error.h"
+#include "match/proof/agreement.h"
 #include "match/proof/method_regions.h"
+#include "match/proof/own_parallelism.h"
 #include "syntax/bounds.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
@@ -38,11 +40,25 @@ bool is_newly_held(const ExpertSet& set) {
   return set.tensors || set.numbered || set.name.find_first_of(".*") != std::string::npos;
 }
 
+const Node& loop_or_statement(const Node& node) {
+  const Node* loop = enclosing_loop(node);
+  return loop != nullptr ? *loop : statement_of(node);
+}
+
+// As in `self.experts.run(x)`, which is no method of a container or of every module.
+bool calls_own_method(const CandidateUse& use, const Vocabulary& known) {
+  const Node* call = use.value->field == "object" ? call_of(*use.value->parent) : nullptr;
+  if (call == nullptr || use.is_member || arguments_of(*call).empty()) return false;
+  const std::string_view name = called_name(*call);
+  return !known.is_pure(name) && !known.mutators.has(name) && !known.walkers.has(name) &&
+         !name.ends_with('_');
+}
+
 class BlockProver {
  public:
   BlockProver(const ClassInfo& info, const std::vector<Candidate>& candidates,
               const ClassContext& context)
-      : candidates_(candidates), context_(context) {
+      : candidates_(candidates), context_(context), offset_(info.definition->name_span.begin) {
     for (const FunctionInfo& method : info.methods) survey(method, /*inherited=*/false);
     for (const auto& [name, method] : context.methods) {
       if (info.method(name) == nullptr) survey(*method, /*inherited=*/true);
@@ -50,15 +66,29 @@ class BlockProver {
   }
 
   BlockContract run() {
+    drop_needless_fallbacks();
     for (const MethodFacts& method : methods_) {
       if ((!method.inherited && method.calls()) || method.is_forward()) reach(method);
     }
     check_refused_layouts();
     drop_idle_candidates();
-    BlockContract block;
-    if (used_.empty()) return block;
+    if (used_.empty()) return {};
+    try {
+      return dispatched();
+    } catch (const Refusal& reason) {
+      if (reason.code() == codes::kLimit || reason.code() == codes::kOwnParallelism) throw;
+      return gathered({reason.code(), reason.offset(), reason.what()});
+    }
+  }
+
+ private:
+  // Throws Refusal if the tokens cannot go to the experts.
+  BlockContract dispatched() {
+    check_kinds();
     check_reads_of_modules();
     stacks_inline_ = computes_with_whole_stacks();
+    check_reads_of_members();
+    BlockContract block;
     for (const MethodFacts& method : methods_) {
       if (method.inherited || !reachable_.contains(&method)) continue;
       MethodContract contract = regions_of(uses_of(method), context_, stacks_inline_);
@@ -71,7 +101,8 @@ class BlockProver {
           contract.own_exchanges.empty()) {
         continue;
       }
-      check_copyable(method, block);
+      check_wrappable(method, block);
+      check_copyable(method);
       block.methods.push_back(std::move(contract));
     }
     if (std::ranges::all_of(block.methods, [](auto& method) { return method.regions.empty(); }))
@@ -80,7 +111,54 @@ class BlockProver {
     return block;
   }
 
- private:
+  // Gives a wrapper to each way into the code that uses experts. What those call needs none.
+  [[nodiscard]] BlockContract gathered(Obstacle reason) const {
+    const auto uses_experts = [](const MethodFacts* method) { return !method->uses.empty(); };
+    const bool none_does = std::ranges::none_of(reachable_, uses_experts);
+    BlockContract block{.methods = {}, .declared = {}, .format = 3, .gathers = std::move(reason)};
+    std::set<const MethodFacts*> covered;
+    const auto wrap = [&](const MethodFacts& method) {
+      const auto& inner = callees(method);
+      if (method.inherited || !reachable_.contains(&method) ||
+          !(none_does ? method.is_forward() : std::ranges::any_of(inner, uses_experts))) {
+        return;
+      }
+      check_wrappable(method, block);
+      covered.insert(inner.begin(), inner.end());
+      MethodContract& contract = block.methods.emplace_back();
+      contract.name = method.function->name;
+      contract.offset = method.function->node->span.begin;
+      for (const Candidate* set : used_) {
+        contract.regions.push_back(
+            {RegionKind::kGather, set->set.name, set->rule, block.gathers->offset, WholeMethod{}});
+      }
+    };
+    for (const MethodFacts& method : methods_) {
+      if (method.is_forward()) wrap(method);
+    }
+    for (const MethodFacts& method : methods_) {
+      if (!covered.contains(&method) && !has_own_caller(method)) wrap(method);
+    }
+    for (const MethodFacts& method : methods_) {
+      if (!covered.contains(&method)) continue;
+      // The original runs as it is, so nothing would stop a dormant exchange.
+      const auto branches = own_exchanges(method.uses, *method.flow, context_);
+      if (!branches.empty()) {
+        throw Refusal(codes::kOwnParallelism, branches.front().begin,
+                      "this branch moves tokens between ranks, and the block would run gathered");
+      }
+    }
+    return block;
+  }
+
+  [[nodiscard]] bool has_own_caller(const MethodFacts& method) const {
+    const auto is_it = [&](const Node* mention) { return mentioned(*mention) == &method; };
+    return std::ranges::any_of(reachable_, [&](const MethodFacts* other) {
+      return !other->inherited && std::ranges::any_of(other->method_mentions, is_it) &&
+             std::ranges::count(callees(method), other) == 0;
+    });
+  }
+
   void survey(const FunctionInfo& function, bool inherited) {
     // A constructor runs before the experts are sharded.
     if (function.receiver.empty() || function.name == "__init__") return;
@@ -136,21 +214,68 @@ class BlockProver {
     for (const MethodFacts* callee : callees(method)) reachable_.insert(callee);
   }
 
-  void check_refused_layouts() const {
+  // What is found by a weaker sign, beside the experts that a block calls, stays on every rank,
+  // unless it is one more layer of those experts. Nor does it outdate a wrapper.
+  void drop_needless_fallbacks() {
+    const auto is_weak = [](const CandidateUse& use) {
+      return use.candidate->fallback && !use.candidate->named && !use.candidate->stands;
+    };
+    bool has_others = false;
+    std::set<const Node*> loops_over_layers;
+    for (const MethodFacts& method : methods_) {
+      for (const CandidateUse& use : method.uses) {
+        const Candidate& other = *use.candidate;
+        if (is_weak(use) || !(use.is_direct || other.stands)) continue;
+        has_others = true;
+        if (use.is_member && !other.stands && !other.set.name.ends_with("experts"))
+          loops_over_layers.insert(&loop_or_statement(*use.value));
+      }
+    }
+    if (!has_others) return;
+    std::set<const Candidate*> layers;
+    for (const MethodFacts& method : methods_) {
+      for (const CandidateUse& use : method.uses) {
+        if (use.is_member && loops_over_layers.contains(&loop_or_statement(*use.value)))
+          layers.insert(use.candidate);
+      }
+    }
+    for (MethodFacts& method : methods_) {
+      std::erase_if(method.uses,
+                    [&](auto& use) { return is_weak(use) && !layers.contains(use.candidate); });
+    }
+  }
+
+  // The first place where a forward pass names the set, or null.
+  [[nodiscard]] const Node* mention_of(const Candidate& candidate) const {
     for (const MethodFacts& method : methods_) {
       if (!reachable_.contains(&method) || method.inherited) continue;
-      for (const Candidate& candidate : candidates_) {
-        const auto is_mention = [&](const Node& node) {
-          return own_attribute(node, method.function->receiver) == candidate.set.name &&
-                 node.is("attribute");
-        };
-        const Node* mention =
-            candidate.kind ? nullptr : find_node(method.function->body(), is_mention);
-        if (mention != nullptr) {
-          throw Refusal(codes::kUnsupportedLayout, mention->span.begin,
-                        concat(quoted(*mention), ' ', candidate.refusal));
-        }
+      const Node* mention = find_node(method.function->body(), [&](const Node& node) {
+        return !candidate.set.name.empty() &&
+               set_named_by(node, method.function->receiver) == candidate.set.name;
+      });
+      if (mention != nullptr) return mention;
+    }
+    return nullptr;
+  }
+
+  void check_refused_layouts() const {
+    for (const Candidate& candidate : candidates_) {
+      if (const Node* mention = candidate.kind ? nullptr : mention_of(candidate)) {
+        throw Refusal(codes::kUnsupportedLayout, mention->span.begin,
+                      concat(quoted(*mention), ' ', candidate.cause));
       }
+    }
+  }
+
+  void check_kinds() const {
+    for (const Candidate* candidate : used_) {
+      if (candidate->kind != RegionKind::kGather && !idle_.contains(candidate)) continue;
+      const Node* mention = mention_of(*candidate);
+      throw Refusal(codes::kUnsupportedLayout, mention != nullptr ? mention->span.begin : offset_,
+                    concat("`self.", candidate->set.name, "` ",
+                           candidate->kind == RegionKind::kGather
+                               ? candidate->cause
+                               : "is not called in a way that any rule knows"));
     }
   }
 
@@ -166,12 +291,19 @@ class BlockProver {
         const bool is_called = use.call != nullptr && (call_of(*use.value) == use.call ||
                                                        called_name(*use.call) == "forward" ||
                                                        checkpoint_of(*use.value) == use.call);
-        if (!method->inherited && !is_walk && (is_called || use.candidate->constructed))
-          used_.insert(use.candidate);
-        if (!method->inherited && use.may_call) perhaps_called.insert(use.candidate);
+        const bool counts =
+            use.candidate->constructed || use.candidate->kind == RegionKind::kGather;
+        if (!method->inherited && !is_walk && (is_called || counts)) used_.insert(use.candidate);
+        const bool may_call =
+            use.may_call || (use.candidate->unseen && calls_own_method(use, context_.vocabulary));
+        if (!method->inherited && may_call) perhaps_called.insert(use.candidate);
       }
     }
     if (used_.empty()) used_ = perhaps_called;
+    for (const Candidate& candidate : candidates_) {
+      if (candidate.named && candidate.kind && used_.insert(&candidate).second)
+        idle_.insert(&candidate);
+    }
     for (MethodFacts& method : methods_) {
       std::erase_if(method.uses, [&](const CandidateUse& use) {
         return !used_.contains(use.candidate) && !(method.inherited && use.call != nullptr);
@@ -180,8 +312,13 @@ class BlockProver {
     }
   }
 
-  // Nothing can stand in for a module that has all the experts. Its slices are guarded, though, so
-  // a path that is taken in place of the call fails loudly.
+  [[noreturn]] static void refuse_read(const CandidateUse& use) {
+    throw Refusal(codes::kExpertsRead, use.shown().span.begin,
+                  concat(quoted(use.shown()), " uses experts that may live on another rank"));
+  }
+
+  // Nothing can stand in for a module that has all the experts. A path that a setting chooses in
+  // place of the call is taken by all ranks together, though, and so can read the whole weights.
   void check_reads_of_modules() const {
     for (const MethodFacts& method : methods_) {
       for (const CandidateUse& use : method.uses) {
@@ -190,11 +327,28 @@ class BlockProver {
         if (!reachable_.contains(&method) || use.call != nullptr || !is_module) continue;
         const Node& statement = statement_of(*use.value);
         const bool replaces_call =
-            is_alternative_to_calls(use, method.uses) &&
-            (always_exits(*statement.parent) || has_call_beside(statement, method));
-        if (replaces_call) continue;
-        throw Refusal(codes::kExpertsRead, use.shown().span.begin,
-                      concat(quoted(use.shown()), " uses experts that may live on another rank"));
+            is_alternative_to_calls(use, method.uses) && use.value->field == "object" &&
+            (always_exits(*statement.parent) || has_call_beside(statement, method)) &&
+            ranks_reach_together(*use.value, *method.flow, context_);
+        if (!replaces_call) refuse_read(use);
+      }
+    }
+  }
+
+  // Stepwise serves calls. Code that takes all the experts' weights, or hands them on, needs them.
+  void check_reads_of_members() const {
+    const auto sends_work = [&](const MethodFacts* method) {
+      std::vector<const CandidateUse*> uses;
+      for (const CandidateUse& use : method->uses) uses.push_back(&use);
+      return !expert_calls_among(uses, *method->flow, context_).calls.empty();
+    };
+    const bool has_calls = stacks_inline_ || std::ranges::any_of(reachable_, sends_work);
+    for (const MethodFacts& method : methods_) {
+      if (!reachable_.contains(&method)) continue;
+      for (const CandidateUse& use : method.uses) {
+        const bool takes_stack = use.candidate->set.stack && !use.is_member && !stacks_inline_ &&
+                                 !is_alternative_to_calls(use, method.uses);
+        if (use.call == nullptr && !use.may_call && (takes_stack || !has_calls)) refuse_read(use);
       }
     }
   }
@@ -284,44 +438,54 @@ class BlockProver {
     }
   }
 
-  static void check_copyable(const MethodFacts& method, const BlockContract& earlier) {
+  [[noreturn]] static void refuse_method(const FunctionInfo& function, const Node& node,
+                                         std::string_view why) {
+    throw Refusal(codes::kMethodShape, node.span.begin, concat('`', function.name, "` ", why));
+  }
+
+  static void check_wrappable(const MethodFacts& method, const BlockContract& earlier) {
     const FunctionInfo& function = *method.function;
-    const auto refuse = [&](const Node& node, std::string_view why) {
-      throw Refusal(codes::kMethodShape, node.span.begin, concat('`', function.name, "` ", why));
-    };
     if (std::ranges::find(earlier.methods, function.name, &MethodContract::name) !=
         earlier.methods.end()) {
-      refuse(*function.node, "is defined twice");
+      refuse_method(function, *function.node, "is defined twice");
     }
-    if (function.node->shape.starts_with("async")) refuse(*function.node, "is a coroutine");
+    if (function.node->shape.starts_with("async"))
+      refuse_method(function, *function.node, "is a coroutine");
     for (const Node* node : find_in_scope(function.body(), {"yield"}))
-      refuse(*node, "is a generator");
+      refuse_method(function, *node, "is a generator");
+    // Such a line is itself edited, which a split method does not allow for.
+    const Node* install = find_node(function.body(), [](const Node& node) {
+      return node.is("assignment") && node.get("left").text.ends_with("forward") &&
+             node.text.find("MethodType") != std::string_view::npos;
+    });
+    if (install != nullptr) refuse_method(function, *install, "binds a `forward`");
+  }
+
+  static void check_copyable(const MethodFacts& method) {
+    const FunctionInfo& function = *method.function;
     walk(function.body(), [&](const Node& node) {
-      if (node.is("class_definition")) refuse(node, "defines a class");
+      if (node.is("class_definition")) refuse_method(function, node, "defines a class");
       if (node.is("call") &&
           is_one_of(node.get("function").text, {"locals", "vars", "eval", "exec"})) {
-        refuse(node, "reaches its variables by name");
-      }
-      // Such a line is itself edited, so the wrapper's copy of it could never be current.
-      if (node.is("assignment") && node.get("left").text.ends_with("forward") &&
-          node.text.find("MethodType") != std::string_view::npos) {
-        refuse(node, "binds a `forward`");
+        refuse_method(function, node, "reaches its variables by name");
       }
       return true;
     });
     for (const Binding& binding : method.flow->bindings()) {
       if (binding.kind != Binding::Kind::kParameter && binding.target->text == function.receiver) {
-        refuse(*binding.target, "rebinds its own first parameter");
+        refuse_method(function, *binding.target, "rebinds its own first parameter");
       }
     }
   }
 
   const std::vector<Candidate>& candidates_;
   const ClassContext& context_;
+  std::size_t offset_;
   std::deque<MethodFacts> methods_;
   std::unordered_map<const FunctionInfo*, const MethodFacts*> by_function_;
   std::set<const MethodFacts*> reachable_;
   std::set<const Candidate*> used_;
+  std::set<const Candidate*> idle_;  // Named by the user, and used in no way that is understood.
   bool stacks_inline_ = false;
 };
 

@@ -13,10 +13,14 @@ struct Candidate {
   ExpertSet set;
   std::string rule;
   std::optional<RegionKind> kind;  // None if the rule refuses it.
-  std::string refusal;
+  std::string cause;               // Why the rule refuses or gathers it.
 
+  bool fallback = false;     // It counts only if the class calls no other.
+  bool named = false;        // The user says that it holds experts, so it counts in any case.
+  bool stands = false;       // The class is already rewritten for it.
   bool constructed = false;  // The file shows it to hold experts.
   bool one_module = false;   // It has them all, though no rule could tell how it is called.
+  bool unseen = false;       // It may be such a module, of a class that another file has.
 };
 
 struct CandidateUse : ExpertUse {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "syntax/nodes.h"
+#include "syntax/scopes.h"
 #include "text/strings.h"
 
 namespace epweave {
@@ -51,6 +52,61 @@ ExpertCode spans_of(const CodeExtent& extent) {
   if (extent.result != nullptr) code.result = extent.result->span;
   code.variable = extent.variable;
   return code;
+}
+
+// Whether a function around the method's class binds the name.
+bool is_captured(std::string_view name, const FunctionInfo& method, const SourceIndex& index) {
+  for (const Definition* outer = method.definition->parent; outer != nullptr;
+       outer = outer->parent) {
+    if (!outer->is_class && Scope(*index.function_info(*outer).node).binds(name)) return true;
+  }
+  return false;
+}
+
+// The function is defined at the top of the wrapper, and its owner makes it without a closure. So
+// each name must be a parameter, a variable that the code itself assigns, or a global.
+bool names_resolve_alike(const CodeExtent& extent, const ExpertCode& code, const Flow& flow,
+                         const ClassContext& context) {
+  const Nodes parts = extent.parts();
+  const FunctionInfo& method = flow.function();
+  const Node* home = parts.front()->parent;
+  while (!opens_scope(*home)) home = home->parent;
+  if (home != method.node) return false;
+  const Scope scope(*method.node);
+  const auto is_input = [&](const Node& node) {
+    return std::ranges::any_of(code.inputs, [&](const ExpertCode::Input& input) {
+      return std::ranges::find(input.uses, node.span) != input.uses.end() ||
+             (node.is("identifier") && input.name == node.text);
+    });
+  };
+  const auto is_assigned = [&](const Node& name) {
+    return std::ranges::any_of(flow.bindings(), [&](const Binding& binding) {
+      return binding.target->text == name.text && within_any(parts, *binding.target);
+    });
+  };
+  // A module or function that the method imports or defines cannot be sent.
+  const auto is_code = [&](const Node& name) {
+    return std::ranges::any_of(flow.reaching(name).bindings, [](Reach reach) {
+      return reach.binding->owner->is(
+          {"import_statement", "import_from_statement", "function_definition", "class_definition"});
+    });
+  };
+  bool alike = true;
+  for (const Node* part : parts) {
+    walk(*part, [&](const Node& node) {
+      if (is_variable(node) && (scope.shares(node.text) || is_code(node))) alike = false;
+      if (is_input(node)) return false;
+      if (!is_variable(node) || flow.is_receiver(node)) return true;
+      const Node* binder = scope_binding(node);
+      if (binder == nullptr) {
+        alike &= !is_captured(node.text, method, context.index);
+      } else {
+        alike &= binder == method.node ? is_assigned(node) : within_any(parts, *binder);
+      }
+      return true;
+    });
+  }
+  return alike;
 }
 
 class ExtentFinder {
@@ -188,6 +244,7 @@ class InputFinder {
       found.code.inputs.push_back({std::move(name), {input->span}});
       if (!holds_any(*input, members_)) found.operands.push_back(input);
     }
+    if (!names_resolve_alike(extent_, found.code, flow_, context_)) return std::nullopt;
     return found;
   }
 
@@ -295,7 +352,8 @@ std::optional<MemberCode> code_of_members(const CodeExtent& extent, const Nodes&
   return InputFinder(extent, members, flow, context).run();
 }
 
-std::optional<ExpertCode> code_of_stacks(const CodeExtent& extent, const Flow& flow) {
+std::optional<ExpertCode> code_of_stacks(const CodeExtent& extent, const Flow& flow,
+                                         const ClassContext& context) {
   const Nodes parts = extent.parts();
   const auto leaves = [](const Node& node) {
     const bool stores =
@@ -317,6 +375,7 @@ std::optional<ExpertCode> code_of_stacks(const CodeExtent& extent, const Flow& f
         code.inputs.push_back({std::string(use->text), {use->span}});
     }
   }
+  if (!names_resolve_alike(extent, code, flow, context)) return std::nullopt;
   return code;
 }
 

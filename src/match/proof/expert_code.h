@@ -32,6 +32,7 @@ std::optional<MemberCode> code_of_members(const CodeExtent& extent,
                                           const ClassContext& context);
 
 // For whole stacks. The inputs are the variables that it reads, which must be tensors.
-std::optional<ExpertCode> code_of_stacks(const CodeExtent& extent, const Flow& flow);
+std::optional<ExpertCode> code_of_stacks(const CodeExtent& extent, const Flow& flow,
+                                         const ClassContext& context);
 
 }  // namespace epweave

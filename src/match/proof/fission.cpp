@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <set>
 
 #include "contract/error.h"
@@ -34,6 +35,16 @@ bool deletes_names(const Node& node) {
                                         }) == nullptr;
 }
 
+// The statement, and those after it that always run with it.
+std::vector<const Node*> statements_from(const Node& statement) {
+  std::vector<const Node*> rest{&statement};
+  for (const Node* inner = &statement;; inner = inner->parent->parent) {
+    const auto& siblings = inner->parent->children;
+    rest.insert(rest.end(), std::ranges::find(siblings, inner) + 1, siblings.end());
+    if (!inner->parent->parent->is("with_statement")) return rest;
+  }
+}
+
 class LoopSplitter {
  public:
   LoopSplitter(const Node& whole, const MethodCalls& calls,
@@ -58,13 +69,12 @@ class LoopSplitter {
     check_contents();
   }
 
-  [[nodiscard]] Fission split_loop() const {
-    for (const ExpertCall* call : calls_) check_path(*call->node, whole_);
+  [[nodiscard]] Fission split_loop() {
+    for (const ExpertCall* call : calls_) check_path(*call->node);
     std::optional<Refusal> reason;
     if (calls_.size() == 1) {
       const Node& statement = statement_of(*calls_.front()->node);
-      const auto& siblings = statement.parent->children;
-      const std::vector<const Node*> rest(std::ranges::find(siblings, &statement), siblings.end());
+      const std::vector<const Node*> rest = statements_from(statement);
       try {
         return split({&whole_, {{calls_.front(), &statement, false, rest}}, rest, false});
       } catch (const Refusal& refusal) {
@@ -115,7 +125,7 @@ class LoopSplitter {
     for (const Cut& cut : halves.cuts) check_moved_statements(halves, cut);
 
     const MemoryCheck memory(halves, flow_, context_, aliases);
-    SplitLoop site{whole_.span, {}, memory.guarded_reads(), memory.guarded_writes()};
+    SplitLoop site{whole_.span, {}, memory.guarded_reads(), memory.guarded_writes(), modes_};
     check_hazards(halves, flow_, memory.hazards());
     for (const Cut& cut : halves.cuts) {
       Arm arm{{},
@@ -170,7 +180,7 @@ class LoopSplitter {
     }
   }
 
-  static void check_path(const Node& call, const Node& loop) {
+  void check_path(const Node& call) {
     const Node& statement = statement_of(call);
     if (!statement.is("expression_statement") || is_conditional_within(call, statement)) {
       refuse_at(codes::kLoopShape, call, "the expert is called inside a test or condition");
@@ -178,16 +188,53 @@ class LoopSplitter {
     for (const Node* outer = &call; outer != &statement; outer = outer->parent) {
       if (is_comprehension(*outer)) refuse_second_call(call);
     }
-    for (const Node* outer = statement.parent; outer != loop.parent; outer = outer->parent) {
+    for (const Node* outer = statement.parent; outer != whole_.parent; outer = outer->parent) {
       if (is_loop(*outer) && outer->find("alternative") != nullptr) {
         refuse_at(codes::kLoopShape, outer->get("alternative"), "the loop has an `else`");
       }
+      if (outer->is("with_statement") && takes_context(*outer)) continue;
       if (!is_loop(*outer) && !outer->is({"block", "if_statement", "elif_clause", "else_clause"})) {
         refuse_at(codes::kLoopShape, *outer,
                   "the expert is called inside `with`, `try` or `match`, which would no longer "
                   "surround it");
       }
     }
+  }
+
+  // A label may stay behind. A mode is entered again for the exchange and for the second half.
+  bool takes_context(const Node& with) {
+    for (const Node* item : with.children.front()->children | std::views::reverse) {
+      const Node& manager = unparenthesized(item->get("value"));
+      const std::string_view name = manager.is("call") ? called_name(manager) : "";
+      if (context_.vocabulary.modes.has(name) && calls_.size() == 1 && is_invariant(manager)) {
+        modes_.insert(modes_.begin(), {manager.span, with.get("body").span});
+      } else if (!context_.vocabulary.labels.has(name)) {
+        return false;
+      }
+      owners_calls_.push_back(&manager);
+    }
+    return true;
+  }
+
+  // Whether the manager would be the same after the loop, even if it made no pass.
+  [[nodiscard]] bool is_invariant(const Node& manager) const {
+    const auto is_assigned = [&](const Node& value) {
+      return std::ranges::any_of(flow_.bindings(),
+                                 [&](const Binding& binding) {
+                                   return binding.target->text == value.text &&
+                                          whole_.contains(*binding.target);
+                                 }) ||
+             find_node(whole_, [&](const Node& node) {
+               return node.field == "left" && node.is("attribute") && node.text == value.text;
+             }) != nullptr;
+    };
+    return find_node(manager, [&](const Node& node) {
+             if (node.is("call")) return &node != &manager;
+             if (node.is("subscript")) return true;
+             const bool is_local = is_variable(node) && flow_.is_local(node.text);
+             return ((is_local || node.is("attribute")) && is_assigned(node)) ||
+                    (is_local && flow_.reaching(node).maybe_unbound);
+           }) == nullptr;
   }
 
   // Second-half statements that must run before later iterations start, such as the update of a
@@ -267,6 +314,7 @@ class LoopSplitter {
   const ClassContext& context_;
   std::vector<const ExpertCall*> calls_;
   std::vector<const Node*> owners_calls_;  // They make new tensors, and change nothing here.
+  std::vector<Mode> modes_;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@
 namespace epweave {
 namespace {
 
-using Names = std::set<std::string_view>;
+using Variables = std::set<std::string_view>;
 using Source = std::function<bool(const Node&)>;
 
 // The variables of one method that are computed from some source.
@@ -19,7 +19,7 @@ class Derived {
  public:
   // What a submodule makes of such a value counts only if `through_modules`.
   Derived(const Flow& flow, const ClassContext& context, Source is_source, bool through_modules,
-          Names given = {})
+          Variables given = {})
       : flow_(flow),
         context_(context),
         is_source_(std::move(is_source)),
@@ -74,20 +74,46 @@ class Derived {
   const ClassContext& context_;
   Source is_source_;
   bool through_modules_;
-  Names names_;
+  Variables names_;
 };
+
+// Empty if the node is no product.
+std::vector<const Node*> factors_of(const Node& node, bool of_matrices) {
+  std::vector<const Node*> factors;
+  const std::string_view name = node.is("call") ? called_name(node) : "";
+  if (is_one_of(name, {"einsum", "matmul", "bmm", "mm"}) ||
+      (!of_matrices && is_one_of(name, {"mul", "mul_", "multiply"}))) {
+    factors = argument_values(node);
+    factors.push_back(&node.get("function"));
+  } else if (node.shape == "$@$" || (!of_matrices && is_one_of(node.shape, {"$*$", "$*=$"}))) {
+    factors.assign(node.children.begin(), node.children.end());
+  }
+  return factors;
+}
+
+// Whether a `topk` ranks the inputs' products with each other, as in attention. A router multiplies
+// them by its weights.
+bool ranks_tokens(const Node& topk, const Flow& flow, const ClassContext& context) {
+  Variables parameters;
+  for (const Parameter& parameter : flow.function().parameters)
+    parameters.insert(parameter.name->text);
+  parameters.erase(flow.function().receiver);
+  const Derived inputs(flow, context, [](const Node&) { return false; }, true, parameters);
+  const auto is_input = [&](const Node* factor) {
+    const bool is_weight = factor->is("subscript") &&
+                           !own_attribute(factor->get("value"), flow.function().receiver).empty();
+    return !is_weight && inputs.reaches(*factor);
+  };
+  const auto compares = [&](const Node& node) {
+    return std::ranges::count_if(factors_of(node, /*of_matrices=*/true), is_input) > 1;
+  };
+  return Derived(flow, context, compares, false).reaches(topk);
+}
 
 // Whether one operand of some product comes from each.
 bool multiplies(const Node& body, const Derived& left, const Derived& right) {
   return find_node(body, [&](const Node& node) {
-           std::vector<const Node*> factors;
-           if (node.is("call") && is_one_of(called_name(node), {"einsum", "matmul", "bmm", "mm",
-                                                                "mul", "mul_", "multiply"})) {
-             factors = argument_values(node);
-             factors.push_back(&node.get("function"));
-           } else if (is_one_of(node.shape, {"$*$", "$@$", "$*=$"})) {
-             factors.assign(node.children.begin(), node.children.end());
-           }
+           const std::vector<const Node*> factors = factors_of(node, /*of_matrices=*/false);
            return std::ranges::any_of(factors, [&](const Node* one) {
              return left.reaches(*one) && std::ranges::any_of(factors, [&](const Node* other) {
                       return other != one && right.reaches(*other);
@@ -147,9 +173,9 @@ std::string_view role_in(const ExpertSet& set, const Flow& flow, const ClassCont
 
 std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context) {
   // Methods, each with the parameters through which a caller hands it the routing.
-  std::vector<std::pair<const FunctionInfo*, Names>> pending;
+  std::vector<std::pair<const FunctionInfo*, Variables>> pending;
   for (const auto& [name, method] : context.methods) {
-    if (name != "__init__" && !method->receiver.empty()) pending.emplace_back(method, Names());
+    if (name != "__init__" && !method->receiver.empty()) pending.emplace_back(method, Variables());
   }
   const std::size_t methods = pending.size();
   for (std::size_t i = 0; i < pending.size(); ++i) {
@@ -159,13 +185,19 @@ std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context)
       return !own.empty() && set.is_gate(own);
     };
     // A gate that is only a weight, as in a recurrent cell, must show that it chooses.
+    std::set<const Node*> attention;
     const auto routes = [&](const Node& node) {
+      if (attention.contains(&node)) return false;
       if (!node.is("call")) return call_of(node) != nullptr && is_gate(node);
       return called_name(node) == "topk" || (is_one_of(called_name(node), {"softmax", "argmax"}) &&
                                              find_node(node, is_gate) != nullptr);
     };
     if (i < methods && find_node(method.body(), routes) == nullptr) continue;
     const Flow flow(method);
+    for (const Node* call : flow.all("call")) {
+      if (called_name(*call) == "topk" && ranks_tokens(*call, flow, context))
+        attention.insert(call);
+    }
     const Derived routing(flow, context, routes, false, pending[i].second);
     if (const std::string_view role = role_in(set, flow, context, routing); !role.empty())
       return role;
@@ -174,7 +206,7 @@ std::string_view role_of_gate(const ExpertSet& set, const ClassContext& context)
       const Callee callee = callee_of(*call, flow, context);
       if (callee.kind != Callee::Kind::kDefined || callee.object == nullptr) continue;
       const auto values = argument_values(*call);
-      Names given;
+      Variables given;
       for (std::size_t at = 0; at < values.size() && at + 1 < callee.function->parameters.size();
            ++at) {
         if (routing.reaches(*values[at]))

@@ -55,6 +55,34 @@ std::string_view first_size(const Node& constructor) {
   return size->text;
 }
 
+// Whether the mention is indexed or iterated.
+bool takes_members(const Node& mention) {
+  const Node& user = *mention.parent;
+  if (mention.field == "value") return user.is("subscript");
+  if (mention.field == "right") return user.is({"for_statement", "for_in_clause"});
+  if (mention.field == "object") return is_one_of(user.get("attribute").text, {"items", "values"});
+  const Node* call = call_taking(mention);
+  return call != nullptr && is_one_of(called_name(*call), {"zip", "enumerate"});
+}
+
+// As in `self.lora[self.active].pairs[i](x)`, in a loop over the experts.
+bool calls_within_entry(const Node& mention) {
+  const Node& entry = *mention.parent;
+  if (mention.field != "value" || !entry.is("subscript") || entry.field != "object") return false;
+  const Node* loop = enclosing_loop(mention);
+  const Node* range = loop != nullptr ? loop->find("right") : nullptr;
+  if (range == nullptr || range->text.find("expert") == std::string_view::npos) return false;
+  const Node& key = entry.get("subscript");
+  const Node& list = *entry.parent;
+  return (key.is({"attribute", "string"}) || key.text.find("adapter") != std::string_view::npos) &&
+         list.field == "value" && list.parent->is("subscript") && call_of(*list.parent) != nullptr;
+}
+
+std::string access_at(const Node& mention) {
+  if (calls_within_entry(mention)) return "within an entry";
+  return takes_members(mention) ? "members" : "";
+}
+
 bool is_called_with_number(const Node& mention, const FunctionInfo& method) {
   const Node* call = call_of(mention);
   if (call == nullptr) return false;
@@ -67,11 +95,31 @@ bool is_called_with_number(const Node& mention, const FunctionInfo& method) {
 }  // namespace
 
 bool Matcher::may_match(const Definition& definition) const {
+  if (names_factory(definition)) return true;
   return std::ranges::any_of(index_.lineage(definition), [&](const Definition* ancestor) {
     if (!rules_.may_match_class(definition.name, ancestor->span.of(index_.masked()))) return false;
     return ancestor == &definition ||
            rules_.may_match_class(definition.name, inherited_text(index_, *ancestor));
   });
+}
+
+// Whether it calls a function of the file that may make experts.
+bool Matcher::names_factory(const Definition& definition) const {
+  const auto has = [&](const Definition& code, std::string_view text) {
+    return code.span.of(index_.masked()).find(text) != std::string_view::npos;
+  };
+  if (!factories_) {
+    factories_.emplace();
+    for (const Definition& function : index_.definitions()) {
+      if (!function.is_class && function.parent == nullptr &&
+          (has(function, "Parameter(") || has(function, "ModuleList(")) &&
+          rules_.may_match_class({}, function.span.of(index_.masked()))) {
+        factories_->push_back(concat(function.name, '('));
+      }
+    }
+  }
+  return definition.is_class &&
+         std::ranges::any_of(*factories_, [&](const auto& call) { return has(definition, call); });
 }
 
 BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
@@ -81,18 +129,14 @@ BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
   std::erase_if(settled_, [&](const auto& entry) { return entry.first == &definition; });
   std::vector<Candidate> candidates;
   add_finds(subject, hints, /*fallback=*/false, candidates);
-  add_standing(subject, hints, candidates);
+  add_standing(subject, hints, /*gathered=*/false, candidates);
   context.is_container = std::ranges::any_of(
       candidates, [](const Candidate& candidate) { return candidate.set.name.empty(); });
-  const auto is_stack = [](const Candidate& candidate) { return candidate.set.stack; };
-  // Whatever is in format 1 stays as the first release wrote it.
-  try {
-    BlockContract block = prove_block(info, candidates, context);
-    if (!block.methods.empty() && block.format == 1) return block;
-  } catch (const Refusal& refusal) {
-    if (refusal.code() != codes::kExpertsRead) throw;  // What is read may be the real experts.
-  }
   add_finds(subject, hints, /*fallback=*/true, candidates);
+  add_standing(subject, hints, /*gathered=*/true, candidates);
+  add_named(subject, hints, candidates);
+  for (Candidate& one : candidates)
+    one.stands = std::ranges::count(hints.standing, one.set.name, &RegionSummary::experts) > 0;
   // `self.experts.members` are the experts, and not their holder.
   const std::vector<Candidate> all = candidates;
   std::erase_if(candidates, [&](const Candidate& holder) {
@@ -100,7 +144,8 @@ BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
       return inner.set.name.starts_with(holder.set.name + '.');
     });
   });
-  if (std::ranges::any_of(candidates, is_stack)) add_companions(subject, candidates);
+  if (std::ranges::any_of(candidates, [](const Candidate& one) { return one.set.stack; }))
+    add_companions(subject, candidates);
   return prove_block(info, candidates, context);
 }
 
@@ -142,19 +187,13 @@ std::vector<const Definition*> Matcher::classes_named_in(std::string_view masked
 
 // For a dotted path, as the classes of this file that hold it assign it.
 std::string Matcher::constructor_of(std::string_view path, const Subject& subject) const {
-  std::string text;
   const std::size_t dot = path.rfind('.');
-  const auto add = [&](const Node* value) {
-    text += concat(value->span.of(index_.masked()), '\n');
-  };
-  if (dot == std::string_view::npos) {
-    const auto assigned = subject.context.attributes.find(path);
-    if (assigned != subject.context.attributes.end()) std::ranges::for_each(assigned->second, add);
-    return text;
-  }
+  if (dot == std::string_view::npos) return subject.origins.constructor(path);
+  std::string text;
   for (const Definition* holder : classes_named_in(constructor_of(path.substr(0, dot), subject))) {
     for (const AttributeAssignment& assignment : original_(*holder).attributes) {
-      if (assignment.name == path.substr(dot + 1)) add(assignment.value);
+      if (assignment.name == path.substr(dot + 1))
+        text += concat(assignment.value->span.of(index_.masked()), '\n');
     }
   }
   return text;
@@ -176,12 +215,14 @@ std::string Matcher::holders_of(const Definition& definition) const {
 
 std::string Matcher::fact(std::string_view name, std::string_view attribute,
                           const Subject& subject) const {
-  const auto& [info, context] = subject;
+  const ClassInfo& info = subject.info;
+  const ClassContext& context = subject.context;
   std::string text;
   const auto add = [&](Span span) { text += concat(span.of(index_.masked()), '\n'); };
   if (name == "attribute") return std::string(attribute.substr(attribute.rfind('.') + 1));
   if (name == "class") return std::string(info.definition->name);
   if (name == "constructor") return constructor_of(attribute, subject);
+  if (name == "filled_by") return subject.origins.loops(attribute);
   if (name == "held_as") return holders_of(*info.definition);
   if (name == "attributes") {
     for (const auto& [assigned, values] : context.attributes) text += concat(assigned, '\n');
@@ -198,6 +239,9 @@ std::string Matcher::fact(std::string_view name, std::string_view attribute,
     const bool is_module = !attribute.ends_with('*') && !holds(holders.list, attribute, subject) &&
                            !holds(holders.stack, attribute, subject);
     text = role_of_gate(set_named(std::string(attribute), is_module, subject), context);
+    // What the file does not show may be a list all the same.
+    if (text.empty() && is_module)
+      text = role_of_gate(set_named(std::string(attribute), false, subject), context);
   }
   return text;
 }
@@ -248,7 +292,8 @@ ExpertSet Matcher::set_named(const std::string& name, bool stacked, const Subjec
 
 void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallback,
                         std::vector<Candidate>& candidates) {
-  const auto& [info, context] = subject;
+  const ClassInfo& info = subject.info;
+  const ClassContext& context = subject.context;
   const FunctionInfo* constructor = info.method("__init__");
   const Span skipped = constructor != nullptr ? constructor->node->span : Span{};
   std::set<std::pair<const Rule*, std::string>> turned_down;
@@ -269,7 +314,8 @@ void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallbac
     const Facts facts = [&](std::string_view name) {
       if (named && name == "attribute") return std::string("experts");
       const Node* capture = match.captures.find(name);
-      depends_on_mention |= capture != nullptr || name == "argument_count";
+      depends_on_mention |= capture != nullptr || is_one_of(name, {"argument_count", "access"});
+      if (name == "access") return access_at(*mention);
       if (name == "argument_count" && call_of(*mention) != nullptr)
         return std::to_string(arguments_of(*call_of(*mention)).size());
       return capture != nullptr ? std::string(capture->span.of(index_.masked()))
@@ -279,10 +325,15 @@ void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallbac
       if (!depends_on_mention) turned_down.emplace(match.rule, attribute);
       continue;
     }
+    // A list cannot be called, so the arm that would call it is dead.
+    if (call_of(*mention) != nullptr && !attribute.ends_with('*') &&
+        is_only_list(attribute, subject))
+      continue;
     Candidate candidate{.set = {.name = attribute},
                         .rule = match.rule->name,
                         .kind = match.rule->kind,
-                        .refusal = match.rule->refusal};
+                        .cause = match.rule->cause,
+                        .fallback = fallback};
     const auto stands_stacked = [&](const RegionSummary& region) {
       return region.experts == attribute && region.kind < RegionKind::kLoop;
     };
@@ -293,19 +344,62 @@ void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallbac
   }
 }
 
-void Matcher::add_standing(const Subject& subject, const Hints& hints,
+bool Matcher::is_only_list(std::string_view attribute, const Subject& subject) const {
+  const auto assigned = subject.context.attributes.find(attribute);
+  return assigned != subject.context.attributes.end() &&
+         std::ranges::all_of(assigned->second, [&](const Node* value) {
+           return value->is("call") && any_holds(rules_.holders().list, [&](std::string_view) {
+                    return std::string(called_name(*value));
+                  });
+         });
+}
+
+// What was gathered comes after all rules, since the class may since have become fit for batching.
+void Matcher::add_standing(const Subject& subject, const Hints& hints, bool gathered,
                            std::vector<Candidate>& candidates) {
   for (const RegionSummary& region : hints.standing) {
-    if (region.kind > RegionKind::kInline ||
+    if ((gathered ? region.kind != RegionKind::kGather : region.kind > RegionKind::kInline) ||
         settled_.contains({subject.info.definition, region.experts})) {
       continue;
     }
     add_candidate({.set = {.name = region.experts},
                    .rule = "as-rewritten",
                    .kind = region.kind,
-                   .refusal = {}},
+                   .cause = "was gathered when the class was rewritten",
+                   .named = gathered && may_have(region.experts, subject)},
                   subject, candidates);
   }
+}
+
+void Matcher::add_named(const Subject& subject, const Hints& hints,
+                        std::vector<Candidate>& candidates) {
+  for (const std::string& name : hints.named) {
+    if (!may_have(name, subject)) continue;
+    if (!settled_.contains({subject.info.definition, name})) {
+      add_candidate({.set = {.name = name},
+                     .rule = "declared",
+                     .kind = RegionKind::kGather,
+                     .cause = "is not called in a way that any rule knows"},
+                    subject, candidates);
+    }
+    for (Candidate& candidate : candidates) candidate.named |= candidate.set.name == name;
+  }
+}
+
+// False where the name is surely a slip: the class never spells it, and inherits nothing unseen.
+bool Matcher::may_have(std::string_view path, const Subject& subject) const {
+  const std::string_view name = path.substr(0, path.find_first_of(".*"));
+  const auto spells = [&](const Node& node) {
+    return node.is("string") ? node.text.find(name) == 1
+                             : node.field == "attribute" && node.text == name;
+  };
+  const auto is_unseen = [&](const Node* base) {
+    return !base->text.ends_with("Module") && index_.class_named(base->text) == nullptr;
+  };
+  return std::ranges::any_of(index_.lineage(*subject.info.definition), [&](auto* ancestor) {
+    const ClassInfo& info = original_(*ancestor);
+    return std::ranges::any_of(info.bases, is_unseen) || find_node(*info.node, spells) != nullptr;
+  });
 }
 
 void Matcher::add_candidate(Candidate candidate, const Subject& subject,
@@ -313,24 +407,30 @@ void Matcher::add_candidate(Candidate candidate, const Subject& subject,
   const std::string name = candidate.set.name;
   settled_.emplace(subject.info.definition, name);
   const bool numbered = candidate.set.numbered;
-  const bool stacked = candidate.kind != RegionKind::kLoop && candidate.kind != RegionKind::kInline;
+  const bool gathers = candidate.kind == RegionKind::kGather;
+  const bool is_list = holds(rules_.holders().list, name, subject);
+  const bool stacked =
+      gathers || (candidate.kind != RegionKind::kLoop && candidate.kind != RegionKind::kInline);
   ExpertSet& set = candidate.set = set_named(name, stacked, subject);
   set.numbered = numbered;
   if (numbered) candidate.kind = RegionKind::kLoop;
   const auto holds_block = [&] {
-    const std::string made_by = fact(name.empty() ? "bases" : "constructor", name, subject);
-    return std::ranges::any_of(classes_named_in(made_by), [&](const Definition* inner) {
+    const std::string text = fact(name.empty() ? "bases" : "constructor", name, subject);
+    return std::ranges::any_of(classes_named_in(text), [&](const Definition* inner) {
       return inner != subject.info.definition && is_block(*inner);
     });
   };
-  const bool is_list = holds(rules_.holders().list, name, subject);
   candidate.one_module = !stacked && !is_list && !set.stack && !name.empty() &&
                          holds(rules_.holders().module, name, subject) && !holds_block();
+  const std::string& made_by = subject.origins.constructor(name);
+  candidate.unseen = !stacked && !is_list && !set.stack && !candidate.fallback &&
+                     made_by.find_first_not_of("[{") == 0 && !holds_block();
   // Reading a submodule's experts does not make a class their block.
   candidate.constructed =
       (is_list || set.stack || candidate.one_module) && name.find('.') == std::string::npos;
   // Where the called module has regions of its own, the toggle goes on its class.
-  if (!stacked || numbered || !holds_block()) candidates.push_back(std::move(candidate));
+  if (!stacked || numbered || (gathers && is_list) || !holds_block())
+    candidates.push_back(std::move(candidate));
 }
 
 // Biases and scales that are stacked as the weights are, and indexed or broadcast with them.

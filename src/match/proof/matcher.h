@@ -8,13 +8,14 @@
 
 #include "contract/block.h"
 #include "match/proof/expert_calls.h"
+#include "match/proof/origins.h"
 #include "match/rules/rules.h"
 
 namespace epweave {
 
 // Attributes that hold experts, whatever they are called.
 struct Hints {
-  std::vector<std::string> named;       // Rules see these under the name `experts`.
+  std::vector<std::string> named;       // Rules see these as `experts`; else they are gathered.
   std::vector<RegionSummary> standing;  // These keep their kind where no rule says otherwise.
 };
 
@@ -29,7 +30,7 @@ class Matcher {
 
   // Whether the class passes the prefilter. Parses nothing.
   [[nodiscard]] bool may_match(const Definition& definition) const;
-  // Throws Refusal if the class looks like a MoE block but is not proved safe.
+  // Throws Refusal if the class looks like a MoE block but cannot even be gathered.
   BlockContract match(const Definition& definition, const Hints& hints = {});
 
  private:
@@ -38,11 +39,16 @@ class Matcher {
   struct Subject {
     const ClassInfo& info;
     const ClassContext& context;
+    Origins origins{context};
   };
 
   void add_finds(const Subject& subject, const Hints& hints, bool fallback,
                  std::vector<Candidate>& candidates);
-  void add_standing(const Subject& subject, const Hints& hints, std::vector<Candidate>& candidates);
+  void add_standing(const Subject& subject, const Hints& hints, bool gathered,
+                    std::vector<Candidate>& candidates);
+  void add_named(const Subject& subject, const Hints& hints, std::vector<Candidate>& candidates);
+  [[nodiscard]] bool may_have(std::string_view path, const Subject& subject) const;
+  [[nodiscard]] bool is_only_list(std::string_view attribute, const Subject& subject) const;
   void add_candidate(Candidate candidate, const Subject& subject,
                      std::vector<Candidate>& candidates);
   void add_companions(const Subject& subject, std::vector<Candidate>& candidates) const;
@@ -57,6 +63,7 @@ class Matcher {
   [[nodiscard]] std::vector<const Definition*> classes_named_in(std::string_view masked) const;
   [[nodiscard]] std::string fact(std::string_view name, std::string_view attribute,
                                  const Subject& subject) const;
+  [[nodiscard]] bool names_factory(const Definition& definition) const;
   bool is_block(const Definition& definition);
 
   const SourceIndex& index_;
@@ -64,6 +71,7 @@ class Matcher {
   Original original_;
   std::map<const Definition*, bool> is_block_;
   std::set<std::pair<const Definition*, std::string>> settled_;  // Attributes that a rule took.
+  mutable std::optional<std::vector<std::string>> factories_;    // As `name(`.
   int nesting_ = 0;
 };
 

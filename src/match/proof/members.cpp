@@ -68,7 +68,6 @@ class UseFinder {
     } else if (held ? !is_harmless(node, held) : walks_block(node)) {
       ExpertUse& use = uses_.all.emplace_back(ExpertUse{&node, nullptr, is_member});
       use.may_call = held.kind == Holds::kMixed && call_of(node) != nullptr;
-      if (uses_.non_call_use == nullptr) uses_.non_call_use = held ? &use.shown() : &node;
       uses_.needs_stand_ins |= !set_.stacked;
     }
   }

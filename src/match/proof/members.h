@@ -34,9 +34,8 @@ struct ExpertUse {
 };
 
 struct ExpertUses {
-  std::vector<ExpertUse> all;          // But for those to which any rank can give the answer.
-  const Node* non_call_use = nullptr;  // The first use that needs experts which may be remote.
-  bool needs_stand_ins = false;        // It does more with members than call them directly.
+  std::vector<ExpertUse> all;    // But for those to which any rank can give the answer.
+  bool needs_stand_ins = false;  // It does more with members than call them directly.
 };
 
 // The name of the set that the node would be, or be a numbered member of. Empty if none.

@@ -224,7 +224,7 @@ std::optional<ExpertCode> inline_code(const std::vector<CandidateUse>& uses, con
   const auto parts = extent->parts();
   if (std::ranges::any_of(parts, holds_other) || std::ranges::any_of(parts, holds_gate))
     return std::nullopt;
-  return code_of_stacks(*extent, flow);
+  return code_of_stacks(*extent, flow, context);
 }
 
 bool is_alternative_to_calls(const ExpertUse& use, const std::vector<CandidateUse>& uses) {

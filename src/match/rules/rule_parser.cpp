@@ -71,12 +71,12 @@ bool has_capture(const Rule& rule, std::string_view name) {
 void check_condition(const Rule& rule, const Condition& condition, const std::string& path) {
   for (const auto& [fact, pattern] : condition) {
     if (!is_one_of(fact, {"attribute", "attributes", "constructor", "definition", "class", "bases",
-                          "argument_count", "held_as", "gated"}) &&
+                          "argument_count", "held_as", "gated", "filled_by", "access"}) &&
         !has_capture(rule, fact)) {
-      bad_rule(path,
-               concat('`', fact,
-                      "` is neither a capture of the query nor one of attribute, attributes, "
-                      "constructor, definition, class, bases, argument_count, held_as and gated"));
+      bad_rule(path, concat('`', fact,
+                            "` is neither a capture of the query nor one of attribute, attributes, "
+                            "constructor, definition, class, bases, argument_count, held_as, "
+                            "gated, filled_by and access"));
     }
     if (!pattern.error().empty()) bad_rule(path, concat('`', fact, "`: ", pattern.error()));
   }
@@ -102,11 +102,11 @@ Rule parse_rule(const RuleFile& file) {
   rule.name = file.path.substr(file.path.rfind('/') + 1);
   rule.name = rule.name.substr(0, rule.name.rfind('.'));
   const std::string kind = text("kind");
-  if (!is_one_of(kind, {"routed", "sorted", "dense", "loop", "inline", "refuse"})) {
-    bad_rule(file.path, "`kind` must be routed, sorted, dense, loop, inline or refuse");
+  if (!is_one_of(kind, {"routed", "sorted", "dense", "loop", "inline", "gather", "refuse"})) {
+    bad_rule(file.path, "`kind` must be routed, sorted, dense, loop, inline, gather or refuse");
   }
   rule.kind = region_kind_named(kind);
-  if (!rule.kind) rule.refusal = text("cause");
+  if (!rule.kind || rule.kind == RegionKind::kGather) rule.cause = text("cause");
   if (table.contains("fallback") && !table["fallback"].is_boolean())
     bad_rule(file.path, "`fallback` must be true or false");
   rule.fallback = table["fallback"].value_or(false);
@@ -170,7 +170,9 @@ Vocabulary parse_vocabulary(const RuleFile& file) {
           .harmless = list("harmless"),
           .walkers = list("walkers"),
           .exchanges = list("exchanges"),
-          .collectives = list("collectives")};
+          .collectives = list("collectives"),
+          .labels = list("labels"),
+          .modes = list("modes")};
 }
 
 }  // namespace epweave

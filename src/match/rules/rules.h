@@ -56,8 +56,8 @@ struct Holders {
 struct Rule {
   std::string name;
   std::optional<RegionKind> kind;  // None for a rule that refuses.
-  std::string refusal;
-  bool fallback = false;  // Its finds are no reason to change a class that is in format 1.
+  std::string cause;               // Why it refuses or gathers.
+  bool fallback = false;           // Its finds count only if the class calls no other rule's.
   std::vector<std::string> words;
   std::vector<std::vector<std::string>> with_words;  // One of each list must be there too.
   Pattern prefilter{""};

@@ -35,6 +35,8 @@ struct Vocabulary {
   NameList walkers;
   NameList exchanges;
   NameList collectives;
+  NameList labels;
+  NameList modes;
 
   // Whether a function or method of this name is known to leave its arguments alone.
   [[nodiscard]] bool is_pure(std::string_view name) const {

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable
 from typing import Any
 
 from .._client import explained_blocks
 from .._errors import refusal
+from .._probes.wrappers import calls_any
+from .blocks import Block, rewritten_parts
 
 IN_MEMORY = "_ep_in_memory"  # Marks what this process has rewritten, which is current as it is.
 
@@ -19,8 +20,13 @@ def source_name(defined: Any) -> str:
     return name
 
 
-def check_current(parts: Iterable[Any]) -> None:
-    for part in dict.fromkeys(parts):
+def check_current(block: Block) -> None:
+    """A stale block that is not batched, as it stands or as it would be rewritten, gathers.
+
+    That runs the original. So what a release wrote still runs where a later one would choose
+    another way.
+    """
+    for part in rewritten_parts(block.module):
         if IN_MEMORY in vars(part):
             continue
         try:
@@ -28,8 +34,14 @@ def check_current(parts: Iterable[Any]) -> None:
             os.stat(path or "")
         except (OSError, TypeError):
             continue  # Defined in a notebook, or shipped without source: nothing can be edited.
-        blocks = explained_blocks(path or "").get(source_name(part), [{"state": "not found"}])
-        if wrong := [block["state"] for block in blocks if block["state"] != "current"]:
+        found = explained_blocks(path or "").get(source_name(part), [{"state": "not found"}])
+        wrong = [each["state"] for each in found if each["state"] != "current"]
+        if set(wrong) == {"stale"} and (
+            calls_any(block.module, "stepwise", "run")
+            or any(region["runs"] != "batched" for each in found for region in each["regions"])
+        ):
+            block.always_gathers = True
+        elif wrong:
             raise refusal(
                 part.__name__,
                 f"its expert-parallel code in {path} is not current ({wrong[0]})",

@@ -120,7 +120,8 @@ def apply(
         check_not_wrapped(model)
         is_dense = not any(map(rewritten_parts, model.modules()))
         blocks = [] if is_dense and layout.pipelined else find_blocks(model)
-        check_current(part for block in blocks for part in rewritten_parts(block.module))
+        for block in blocks:
+            check_current(block)
         declared = {b.name: Declared(b.label, b.contract, layout) for b in blocks if b.contract}
         if isinstance(place, Plan):
             place.check_model(model, blocks)
