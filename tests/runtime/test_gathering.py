@@ -42,7 +42,7 @@ class Listed(nn.Module):
         for number, expert in enumerate(self.experts):
             rows = torch.where(chosen == number)[0]
             if len(rows):
-                out[rows] += expert(x[rows])
+                out[rows] += expert(x[rows]).to(out)
         return out * self.gate(x).softmax(-1)[:, :1]
 
 
@@ -158,6 +158,26 @@ def _most_held(kind, reentrant, is_frozen):
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_one_layer_is_held_at_a_time(two_ranks, kind, reentrant, is_frozen):
     assert two_ranks.run(_most_held, kind, reentrant, is_frozen) == [(True, 1)] * 2
+
+
+def _saved_under_autocast():
+    def run(model, rank):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(tokens(rank, 12, H)).float()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(H, H), Listed())
+    model, _ = assert_matches_one_process(model, run, tolerance=2e-2)
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: shapes.append(t.shape) or t, lambda t: t
+    ):
+        run(model, dist.get_rank())
+    return shapes.count((H, H))
+
+
+def test_autocasts_copies_of_other_ranks_experts_are_not_kept(two_ranks):
+    assert two_ranks.run(_saved_under_autocast) == [3, 1]
 
 
 def _uneven(kind, is_joined):

@@ -67,7 +67,8 @@ def _try_each(path, trials):
             model.requires_grad_(False)
         elif checkpointed:
             run = functools.partial(run, checkpointed=True)
-        parallelize = functools.partial(epweave.parallelize, executor=executor)
+        may_gather = any(kind == "gather" for _, kind, _ in model._ep_regions)
+        parallelize = functools.partial(epweave.parallelize, executor=executor, gather=may_gather)
         try:
             assert_matches_one_process(model, run, parallelize=parallelize, steps=1, tolerance=1e-4)
             verdicts[name] = "matches"

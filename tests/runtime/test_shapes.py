@@ -74,8 +74,12 @@ class Checkpointed(nn.Module):
 
     def forward(self, x):
         if self.reentrant is None:
-            return self.block(self.before(x))
-        return checkpoint(self.block, self.before(x), use_reentrant=self.reentrant)
+            return self.hidden(self.before(x))
+        return checkpoint(self.hidden, self.before(x), use_reentrant=self.reentrant)
+
+    def hidden(self, x):
+        result = self.block(x)
+        return getattr(result, "hidden", result)
 
 
 def _blocks(folder):
@@ -122,21 +126,24 @@ def _all_match(folder, executor, reentrant, lengths, ep_size=2, gather=False):
     ],
 )
 def test_stepwise_matches_one_process(two_ranks, running, executor, reentrant, lengths):
-    assert two_ranks.run(_all_match, running, executor, reentrant, lengths) == [11, 11]
+    assert two_ranks.run(_all_match, running, executor, reentrant, lengths) == [12, 12]
 
 
 def test_the_same_blocks_gathered(two_ranks, running):
-    assert two_ranks.run(_all_match, running, "collective", False, (7, 0), gather=True) == [11, 11]
+    assert two_ranks.run(_all_match, running, "collective", False, (7, 0), gather=True) == [12, 12]
 
 
 def test_stepwise_in_a_group_that_has_no_tokens(two_ranks, running):
-    assert two_ranks.run(_all_match, running, "collective", None, (7, 0), 1) == [11, 11]
+    assert two_ranks.run(_all_match, running, "collective", None, (7, 0), 1) == [12, 12]
 
 
 def _inference_matches(folder):
     for name, cls in _blocks(folder).items():
         if name not in LOUD:
-            model, x = cls().eval(), tokens(dist.get_rank(), 5 + dist.get_rank(), 8)
+            model, x = (
+                Checkpointed(cls(), None).eval(),
+                tokens(dist.get_rank(), 5 + dist.get_rank(), 8),
+            )
             with torch.inference_mode():
                 expected = copy.deepcopy(model)(x)
             epweave.parallelize(model, gather=_must(cls))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,6 @@ from torch import Tensor
 from .._compat import subclass
 from .._compat.torch import (
     after_backward,
-    has_storage,
-    saved_tensor_hooks,
-    version_of,
     without_dispatch_modes,
 )
 from .._dispatch.all_gather import Weight, all_gather, reduce_scatter
@@ -27,9 +24,10 @@ from .._dispatch.anchors import anchored, tensors_in
 from .._dispatch.backward import first_order
 from .._dispatch.expert_set import ExpertSet
 from .._ranks.channel import Header
-from .._sharding.local import Entry, local_rows, replaced
+from .._sharding.local import Entry, is_quantized, local_rows, replaced
 from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import Held
+from .places import saving_places_in
 
 Bypass = Callable[[], contextlib.AbstractContextManager[None]]  # Turns the block's toggle off.
 
@@ -41,16 +39,6 @@ def sharded_in(sets: Sequence[ExpertSet]) -> list[list[Held]]:
         if type(tensor := held.entry.tensor) is ShardedTensor:
             found.setdefault(id(tensor), []).append(held)
     return list(found.values())
-
-
-class _Place(NamedTuple):
-    """Where in the gathered weights a saved tensor lies."""
-
-    weight: int  # One that has its storage.
-    dtype: torch.dtype
-    offset: int
-    size: torch.Size
-    stride: tuple[int, ...]
 
 
 class Gathering:
@@ -96,7 +84,10 @@ class Gathering:
         start = torch.empty(0, device=fetched[0].device if fetched else None, requires_grad=True)
         inputs = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
         start, *fetched = _Start.apply(self, fetched, *self.rows.values(), start, *inputs)
-        with self._saving_places_in(fetched):
+        copies = {
+            at: whole for at, whole in enumerate(fetched) if not self._weights[at].is_all_here
+        }
+        with saving_places_in(copies, self.fetch_again):
             result = self._call(function, fetched)
         end = _End.apply(self, start)
         result, is_tied = anchored(result, [end])
@@ -125,34 +116,12 @@ class Gathering:
             with without_dispatch_modes():
                 for at in self.rows:
                     (entry, partition), local = self._places[at][0], self._weights[at].local
-                    part = partition.cut(entry.tensor.data, partition.holder)
-                    if part.data_ptr() != local.data_ptr():
-                        local.data.copy_(part)
+                    # A quantised layer may have rearranged its copy.
+                    if not is_quantized(self._sharded[at]):
+                        part = partition.cut(entry.tensor.data, partition.holder)
+                        if part.data_ptr() != local.data_ptr():
+                            local.data.copy_(part)
         return result
-
-    def _saving_places_in(self, fetched: Sequence[Tensor]) -> Any:
-        pack, unpack = saved_tensor_hooks() or (_with_version, _unchanged)
-        storages = {
-            whole.untyped_storage().data_ptr(): at
-            for at, whole in enumerate(fetched)
-            if whole.numel() and not self._weights[at].is_all_here
-        }
-
-        def packed(tensor: Tensor) -> Any:
-            at = storages.get(tensor.untyped_storage().data_ptr()) if has_storage(tensor) else None
-            if at is None:
-                return pack(tensor)
-            offset = int(tensor.storage_offset())
-            return _Place(at, tensor.dtype, offset, tensor.shape, tensor.stride())
-
-        def unpacked(saved: Any) -> Tensor:
-            if not isinstance(saved, _Place):
-                return unpack(saved)
-            whole = self.fetch_again()[saved.weight]
-            empty = whole.new_empty(0, dtype=saved.dtype)
-            return empty.set_(whole.untyped_storage(), saved.offset, saved.size, saved.stride)
-
-        return torch.autograd.graph.saved_tensors_hooks(packed, unpacked)
 
     def fetch_again(self) -> list[Tensor]:
         """Collective the first time in a backward pass, which every rank comes to in one order."""
@@ -223,18 +192,3 @@ class _End(torch.autograd.Function):
         _ = ctx.saved_tensors  # Checkpointing then repeats the whole call, now, on every rank.
         ctx.gathering.put_in_place_again()
         return None, None
-
-
-def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), version_of(tensor)
-
-
-def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
-    """Autograd leaves this check to whoever packs what it saves."""
-    tensor, version = saved
-    if version_of(tensor) != version:
-        raise RuntimeError(
-            f"A tensor of the shape {tuple(tensor.shape)} that is needed for gradient computation "
-            "has been modified by an inplace operation."
-        )
-    return tensor

@@ -79,6 +79,24 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+@defined_in("torch.utils._python_dispatch", "torch._decomp.decompositions")
+def seeing_casts(note: Callable[[Tensor, Tensor], None]) -> contextlib.AbstractContextManager[Any]:
+    """Calls `note` with each tensor that is copied to another dtype, and with the copy."""
+
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            result = func(*args, **kwargs)
+            is_cast = func is torch.ops.aten._to_copy.default and not kwargs.get("memory_format")
+            if is_cast and (result.device, result.layout) == (args[0].device, torch.strided):
+                note(args[0], result)
+            return result
+
+    return Mode()
+
+
 def checkpoint_hooks() -> object:
     """Differs for each non-reentrant checkpoint that is running. None outside any."""
     hooks = saved_tensor_hooks()

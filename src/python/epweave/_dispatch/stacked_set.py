@@ -268,8 +268,8 @@ class StackedSet(ExpertSet):
         if output.dtype != signature.output.dtype:
             raise refusal(
                 self.label,
-                f"the experts returned {output.dtype}, and {signature.output.dtype} without hooks",
-                "Cast in the block and not in a hook on the experts",
+                f"the experts returned {output.dtype}, and {signature.output.dtype} in a probe",
+                "Have them return one dtype, whatever their rows",
             )
 
     def _kernel_for(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:

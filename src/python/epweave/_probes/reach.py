@@ -74,7 +74,7 @@ class Reach:
         self._blocks = blocks
         self.effects = Effects()
         self.doubts: list[str] = []
-        self.functions: list[types.FunctionType] = []
+        self.functions: list[types.FunctionType] = []  # But for those of stateless packages.
         self.places: list[Place] = []
         self.tables: list[Sized] = []  # If one changes its length, there is more to find.
         self.hooks: list[tuple[str, Mapping[Any, Any]]] = []
@@ -200,7 +200,8 @@ class Reach:
     def _function(self, function: Any, is_users: bool, has_context: bool = False) -> None:
         if not is_users:
             return
-        self.functions.append(function)
+        if package_of(function) not in _STATELESS:
+            self.functions.append(function)
         code = function.__code__
         effects = effects_of(code, code.co_filename, has_context=has_context)
         if effects is not None:
