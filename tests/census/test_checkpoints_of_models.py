@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from catalogue import MODELS
 from meshes import assert_gradients, assert_state, mesh_of
-from parity import assert_close, floats
+from parity import assert_close, floats, held
 from test_checkpoints import assert_stored, quietly, refused, stored, write
 from test_features import _model, _run, each_release
 from torch.distributed.fsdp import fully_shard
@@ -107,7 +107,7 @@ def _own_experts_only(folder):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(TensorFiles, "read", counted)
             model = quietly(type(reference), folder / name)
-        assert sum(sizes) == sum(parameter.nbytes for parameter in model.parameters())
+        assert sum(sizes) == 4 * held(model)
         assert_state(model, reference)
         epweave.save_pretrained(model, folder / name)
         assert_stored(folder / name, as_stock_saves_it)
@@ -128,10 +128,7 @@ def _options(folder):
     assert ("100%" in shown.getvalue()) == (dist.get_rank() == 0)
     assert (model.dtype, model.training) == (torch.bfloat16, False)
     assert model.generation_config.max_length == 11
-    for stock in (model, model.model):
-        with refused(match=r"only this rank's experts. Call epweave\.save_pretrained"):
-            stock.save_pretrained(folder / "partial")
-    assert not (folder / "partial").exists()
+    assert_stored(_stock_save(model, folder / "again"), stored(folder))
 
     torch.manual_seed(dist.get_rank())
     with warnings.catch_warnings(record=True) as caught:
@@ -187,8 +184,6 @@ def _lora(folder, listed):
     own = folder / str(dist.get_rank())
     model.save_pretrained(own)
     assert_stored(own, peft.get_peft_model_state_dict(reference))
-    with refused(match="only this rank's experts"):
-        model.get_base_model().save_pretrained(own)
     with refused(match="PEFT adapters.*merge_and_unload"):
         epweave.save_pretrained(model.get_base_model(), folder / "merged")
     epweave.save_pretrained(model.merge_and_unload(), folder / "merged")
@@ -196,8 +191,8 @@ def _lora(folder, listed):
     again = type(merged).from_pretrained(folder / "merged")
     torch.testing.assert_close(again.state_dict(), merged.state_dict())
     if listed:
-        with refused(match="adapters on experts"):
-            adapted(epweave.parallelize(_model()), ["up_proj"]).save_pretrained(own)
+        adapted(epweave.parallelize(_model()), ["up_proj"]).save_pretrained(own)
+        assert_stored(own, peft.get_peft_model_state_dict(adapted(_model(), ["up_proj"])))
 
 
 @each_release

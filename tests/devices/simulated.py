@@ -5,6 +5,7 @@ only its own device, and what would make the host wait is recorded. It cannot be
 ranks of its own import it.
 """
 
+import contextlib
 import importlib
 import re
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
@@ -23,10 +26,27 @@ NAME = "simulated"
 DEVICE_OF_NUMBERS = torch.device("cpu")
 
 host_waits = []  # The file that caused each.
+fatal = []  # Indices out of range, after which a GPU could not go on.
 collectives = []  # Each one's name, whether its group is on the host, and that group's ranks.
 
 
+class _Stream:
+    """All work is done at once, so there is nothing to wait for."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    wait_stream = wait_event = record = wait = synchronize = __init__
+
+    def record_event(self):
+        return _Stream()
+
+
 class _Backend(backend_registration._DummyBackendModule):
+    Stream = Event = current_stream = _Stream
+    stream = contextlib.nullcontext
+    set_device = synchronize = empty_cache = _Stream.__init__
+
     def get_rng_state(self, device=None):
         return torch.get_rng_state()
 
@@ -39,6 +59,8 @@ class _Backend(backend_registration._DummyBackendModule):
 
 backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
 DEVICE = torch.device(NAME, 0)
+torch.Stream = torch.Event = torch.accelerator.current_stream = _Stream
+torch.cuda.nccl.version = lambda: (2, 0, 0)  # torch.distributed.checkpoint logs it.
 
 _READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten._unique2, aten.bincount}
 _TAKES_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -69,6 +91,12 @@ class OnDevice(torch.Tensor):
         _note_wait()
         return self.numbers.tolist()
 
+    def record_stream(self, stream):
+        pass
+
+    def data_ptr(self):
+        return self.numbers.data_ptr()
+
     def untyped_storage(self):
         return self.numbers.untyped_storage()
 
@@ -97,7 +125,11 @@ class OnDevice(torch.Tensor):
             _note_wait()
         if "device" in kwargs:
             kwargs["device"] = DEVICE_OF_NUMBERS
-        result = operation(*numbers_of(args), **numbers_of(kwargs))
+        try:
+            result = operation(*numbers_of(args), **numbers_of(kwargs))
+        except (IndexError, RuntimeError) as error:
+            fatal.extend(re.findall(r".*out of (?:range|bounds).*", str(error)))
+            raise
         if to_host:
             return result
         given = {id(t.numbers): t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, cls)}
@@ -139,8 +171,15 @@ def _copy_from(source, target, non_blocking=False):
 _kernels.impl(aten._copy_from.default, _copy_from, "PrivateUse1")
 
 
-def _type_of(value):
-    return torch.Tensor if isinstance(value, OnDevice) else type(value)
+class _Type(type):
+    def __call__(cls, value):
+        return torch.Tensor if isinstance(value, OnDevice) else type(value)
+
+    def __instancecheck__(cls, value):
+        return isinstance(value, type)
+
+    def __getitem__(cls, item):
+        return type[item]
 
 
 # A real device's tensors are no subclass, and the runtime treats subclasses with care.
@@ -148,7 +187,7 @@ _PACKAGE = Path(epweave.__file__).parent
 for _path in _PACKAGE.rglob("*.py"):
     if re.search(r"type\([\w.\[\]]+\) is (not )?Tensor", _path.read_text()):
         _name = ".".join(_path.relative_to(_PACKAGE.parent).with_suffix("").parts)
-        importlib.import_module(_name).type = _type_of
+        importlib.import_module(_name).type = _Type("type", (), {})
 
 
 def moved(model):
@@ -161,23 +200,36 @@ def moved(model):
     return model
 
 
+def _move_for_fsdp(parameters, buffers, device):
+    """A wrapper cannot be assigned to a plain tensor's `.data`, so the objects are swapped."""
+    for tensor in (*parameters, *buffers):
+        if tensor.is_cpu:
+            new = OnDevice(tensor.detach().clone())
+            if isinstance(tensor, torch.nn.Parameter):
+                new = torch.nn.Parameter(new, tensor.requires_grad)
+            vars(new).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, new)
+
+
+_fsdp_init._move_states_to_device = _move_for_fsdp
+
 # Every group is gloo's underneath. One that did not ask for that takes only this device.
-_on_host = set()
+on_host = set()
 _new_groups = dist.new_subgroups_by_enumeration
 
 
 def _new_subgroups(partition, timeout=None, backend=None):
     own, everyone = _new_groups(partition, timeout=timeout, backend="gloo")
     if backend == "gloo":
-        _on_host.add(own)
+        on_host.add(own)
     return own, everyone
 
 
 def _checked(name, group, tensors):
     group = group or dist.group.WORLD
-    collectives.append((name, group in _on_host, dist.get_process_group_ranks(group)))
+    collectives.append((name, group in on_host, dist.get_process_group_ranks(group)))
     for tensor in pytree.tree_leaves(tensors):
-        if isinstance(tensor, torch.Tensor) and isinstance(tensor, OnDevice) == (group in _on_host):
+        if isinstance(tensor, torch.Tensor) and isinstance(tensor, OnDevice) == (group in on_host):
             raise RuntimeError(f"No backend type associated with device type {tensor.device.type}")
     return numbers_of(tensors)
 
@@ -186,16 +238,26 @@ def _strict(name):
     real = getattr(dist, name)
 
     def collective(*args, group=None, **options):
-        return real(*_checked(name, group, args), group=group, **options)
+        args, options = _checked(name, group, (args, options))
+        return real(*args, group=group, **options)
 
     return collective
+
+
+def _functional_gather(real):
+    def gather(tensor, gather_dim, group, *args, **options):
+        mesh, dim = group
+        numbers = _checked("all_gather", mesh.get_group(dim), tensor)
+        return OnDevice(functional.wait_tensor(real(numbers, gather_dim, group, *args, **options)))
+
+    return gather
 
 
 def _only_on_host(name):
     real = getattr(dist, name)
 
     def collective(*args, group=None, **options):
-        assert group in _on_host, f"{name} would pickle onto whichever device is current"
+        assert group in on_host, f"{name} would pickle onto whichever device is current"
         return real(*args, group=group, **options)
 
     return collective
@@ -212,11 +274,14 @@ def _batch(operations, real=dist.batch_isend_irecv):
 
 dist.new_subgroups_by_enumeration = _new_subgroups
 dist.batch_isend_irecv = _batch
-dist.get_backend = lambda group=None: "gloo" if group in _on_host else "nccl"
+dist.get_backend = lambda group=None: "gloo" if group in on_host else "nccl"
 dist.ProcessGroup._device_types = property(
-    lambda group: [DEVICE_OF_NUMBERS if group in _on_host else DEVICE]
+    lambda group: [DEVICE_OF_NUMBERS if group in on_host else DEVICE]
 )
 for _name in ("all_to_all_single", "all_reduce", "all_gather", "broadcast", "send", "recv"):
     setattr(dist, _name, _strict(_name))
+for _name in ("all_gather_single", "reduce_scatter_single"):
+    setattr(dist, _name, _strict(_name))
+functional.all_gather_single = _functional_gather(functional.all_gather_single)
 for _name in ("all_gather_object", "broadcast_object_list", "gather_object"):
     setattr(dist, _name, _only_on_host(_name))

@@ -288,19 +288,65 @@ def test_resuming_between_a_mesh_and_a_plan(four_ranks, rewritten_fixtures, kind
     four_ranks.run(_resume_on_another_mesh, rewritten_fixtures, kind, tmp_path)
 
 
-def _format_1(source):
+def _stored_format(source, version):
     block = epweave.parallelize(simple(source, "stacked", experts=2, layers=1).layers[0].moe)
     optimizer = torch.optim.SGD(block.parameters(), lr=1, momentum=0.5)
     state = epweave.TrainingState(block, optimizer)
-    dcp.load({"state": state}, checkpoint_id=FIXTURES.parent / "formats/training-state-v1")
+    dcp.load({"state": state}, checkpoint_id=FIXTURES.parent / f"formats/training-state-v{version}")
     # There every weight of expert e is e + 1, and its momentum is the negative of that.
     assert block.experts.up.flatten(1).mean(1).tolist() == [1, 2]
     assert torch.equal(optimizer.state[block.experts.up]["momentum_buffer"], -block.experts.up)
     assert optimizer.param_groups[0]["lr"] == 0.25
     assert block.router.weight not in optimizer.state
-    with refused(match=r"newer epweave \(format 2"):
-        state.load_state_dict(state.state_dict() | {"format": 2})
+    with refused(match=r"newer epweave \(format 3"):
+        state.load_state_dict(state.state_dict() | {"format": 3})
 
 
-def test_training_state_of_format_1_still_loads(two_ranks, rewritten_fixtures):
-    two_ranks.run(_format_1, rewritten_fixtures)
+@pytest.mark.parametrize("version", [1, 2])
+def test_training_state_of_each_format_loads(two_ranks, rewritten_fixtures, version):
+    two_ranks.run(_stored_format, rewritten_fixtures, version)
+
+
+def _other_routes(source, kind, folder):
+    def start():
+        model = epweave.parallelize(styled(source, kind, layers=1))
+        return model, torch.optim.AdamW(model.parameters())
+
+    def by_hand(state):
+        both = {"runs": [state.state_dict() | {"step": 0}]}
+        dcp.save({"runs": [saved.state_dict() | {"step": 0}]}, checkpoint_id=folder)
+        dcp.load(both, checkpoint_id=folder)
+        state.load_state_dict(both["runs"][0])
+
+    def bare(state):
+        dcp.save(saved.state_dict(), checkpoint_id=folder / "bare")
+        dcp.load(loaded := state.state_dict(), checkpoint_id=folder / "bare")
+        state.load_state_dict(loaded)
+
+    def pickled(state):
+        torch.save(saved.state_dict(), path := folder / f"{dist.get_rank()}.pt")
+        state.load_state_dict(torch.load(path, weights_only=True))
+
+    _step(*(first := start()), [dist.get_rank()])
+    saved, runs = epweave.TrainingState(*first), [start() for _ in range(3)]
+    by_hand(epweave.TrainingState(*runs[0]))
+    pickled(epweave.TrainingState(*runs[1]))
+    # This one has state of another kind, which must go.
+    runs[2][1].state[next(runs[2][0].parameters())]["other"] = torch.ones(2)
+    bare(epweave.TrainingState(*runs[2]))
+    assert not any("other" in values for values in runs[2][1].state.values())
+    for run in (first, *runs):
+        _step(*run, [2 + dist.get_rank()])
+        assert all(map(torch.equal, run[0].parameters(), first[0].parameters()))
+    keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    assert len(keys) == 3 + 5 * len(first[0].state_dict())  # None for each expert of a stack.
+
+    # What the checkpoint has no optimizer for is an error, and does not start afresh.
+    dcp.save({"state": epweave.TrainingState(first[0])}, checkpoint_id=folder / "weights")
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"state": epweave.TrainingState(*start())}, checkpoint_id=folder / "weights")
+
+
+@each_kind
+def test_training_state_by_other_routes(two_ranks, rewritten_fixtures, kind, tmp_path):
+    two_ranks.run(_other_routes, rewritten_fixtures, kind, tmp_path)

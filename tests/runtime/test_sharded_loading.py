@@ -7,7 +7,6 @@ from test_balancing import Pair, sgd
 from test_checkpoints import assert_stored, quietly, write
 from test_training import each_kind
 from torch.distributed.fsdp import CPUOffloadPolicy
-from torch.distributed.tensor import DTensor
 
 import epweave
 from epweave._checkpoints.loading import load_into
@@ -25,7 +24,7 @@ def _round_trip(source, kind, experts, options, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TensorFiles, "read", lambda *a: sizes.append(read(*a).nbytes) or read(*a))
         model = quietly(build, write(state, folder), 2, fully_shard=options)
-    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert all(hasattr(parameter, "to_local") for parameter in model.parameters())
     if experts == 4:  # Otherwise stacked experts are divided by columns, and rows are read whole.
         assert sum(sizes) == sum(p.to_local().nbytes for p in model.parameters())
         assert sum(sizes) == sum(value.nbytes for value in state.values()) / 4

@@ -39,6 +39,17 @@ def write_model(folder, width=16, expert_width=12):
     return str(folder)
 
 
+def biased_model():
+    import transformers
+
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 12, "head_dim": 8, "vocab_size": 32}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
+    torch.manual_seed(0)
+    config = transformers.Glm4MoeConfig(**sizes, **counts, **experts, initializer_range=0.2)
+    return transformers.Glm4MoeForCausalLM(config)
+
+
 def load(folder):
     import transformers
 

@@ -158,7 +158,38 @@ def test_evaluation_on_uneven_shards(two):
 
 
 @launched()
-def _refusals(folder):
+def _stock_accelerator(folder, kind):
+    from safetensors.torch import load_file
+
+    stock = _stock(gradient_accumulation_steps=2)
+    parts = _prepared(stock, small_model(kind))
+    norms = _epoch(stock, *parts), _epoch(stock, *parts)
+    expected = stock.get_state_dict(parts[0])
+
+    first = _stock(gradient_accumulation_steps=2)
+    parts = _prepared(first, epweave.parallelize(small_model(kind)))
+    assert _epoch(first, *parts) == pytest.approx(norms[0], rel=1e-4)
+    first.save_state(folder / "state")
+    dist.barrier()
+    for make, sharded in ((_stock, False), (_ours, False), (_ours, True)):
+        second, model = make(gradient_accumulation_steps=2), small_model(kind, seed=1)
+        epweave.parallelize(model)
+        parts = _prepared(second, epweave.fully_shard(model) if sharded else model)
+        second.load_state(folder / "state")
+        assert _epoch(second, *parts) == pytest.approx(norms[1], rel=1e-4)
+        second.save_model(parts[0], place := folder / f"{make.__name__}-{sharded}")
+        dist.barrier()
+        saved = {k: v for file in place.glob("*.safetensors") for k, v in load_file(file).items()}
+        assert_same(saved, expected, small_model(kind).state_dict())
+
+
+@pytest.mark.parametrize("kind", ["stacked", "listed"])
+def test_the_stock_accelerator_saves_what_either_resumes(two, tmp_path, kind):
+    two.run(_stock_accelerator, tmp_path, kind)
+
+
+@launched()
+def _refusals():
     with refused("given ep_size=1.*already parallel with ep_size=2"):
         _ours(ep_size=1).prepare(epweave.parallelize(small_model("listed")))
     ours = _ours()
@@ -166,16 +197,6 @@ def _refusals(folder):
     with refused("no block"):
         ours.backward(dense(torch.ones(2)).sum())
 
-    stock = _stock()
-    model, optimizer, loader = _prepared(stock, epweave.parallelize(small_model("stacked")))
-    for call in (
-        lambda: _epoch(stock, model, optimizer, loader),
-        lambda: stock.save_state(folder),
-        lambda: stock.save_model(model, folder),
-    ):
-        with refused("epweave.integrations.accelerate.Accelerator"):
-            call()
 
-
-def test_what_is_refused(two, tmp_path):
-    two.run(_refusals, tmp_path)
+def test_what_is_refused(two):
+    two.run(_refusals)

@@ -8,7 +8,6 @@ from runs import (
     assert_same,
     launched,
     loss,
-    refused,
     sequences,
     sgd,
     small_model,
@@ -137,27 +136,88 @@ def test_half_precision(two, tmp_path, precision):
 
 
 @launched()
-def _stock_strategy(folder):
-    def parallel():
-        return _module(epweave.parallelize(small_model("stacked", experts=4)))
+def _stock_strategy(folder, kind):
+    def parallel(seed=0):
+        return _module(epweave.parallelize(small_model(kind, seed=seed)))
 
-    plain = {"gradient_clip_val": None, "enable_checkpointing": False}
-    for setting, cause in (("gradient_clip_val", "clip"), ("enable_checkpointing", "save")):
-        with refused(f"would {cause}.*ExpertParallelStrategy"):
-            _trainer(folder, "stock", **plain | {setting: 1}).fit(parallel(), _loader(4))
-
-    module, reference = parallel(), _module(small_model("stacked", experts=4))
-    for each in (reference, module):
-        trainer = _trainer(folder, "stock", epochs=1, **plain)
-        trainer.fit(each, _loader(16), _loader(4))
-    if state := epweave.full_state_dict(module):
-        start = _module(small_model("stacked", experts=4)).state_dict()
-        assert_same(state, reference.state_dict(), start)
-    with refused("would save.*ExpertParallelStrategy"):
-        trainer.save_checkpoint(folder / "last.ckpt")
-    with refused("has copied.*ExpertParallelStrategy"):
-        trainer.validate(module, _loader(4))
+    reference, stock = _module(small_model(kind)), _trainer(folder / "whole", "stock")
+    stock.fit(reference, _loader(16), _loader(4))
+    (expected,) = stock.validate(reference, _loader(4), verbose=False)
+    first = _trainer(folder / "first", "stock", epochs=1)
+    first.fit(parallel(), _loader(16), _loader(4))
+    for strategy in ("stock", "ours"):
+        module, trainer = parallel(seed=1), _trainer(folder / strategy, strategy)
+        path = first.checkpoint_callback.best_model_path
+        trainer.fit(module, _loader(16), _loader(4), ckpt_path=path)
+        trainer.save_checkpoint(path := folder / f"{strategy}.ckpt")
+        assert_same(_saved(path), reference.state_dict(), _module(small_model(kind)).state_dict())
+        (actual,) = trainer.validate(module, _loader(4), verbose=False)
+        assert actual == pytest.approx(expected, rel=1e-4)
 
 
-def test_the_stock_strategy_is_right_or_names_ours(two, tmp_path):
-    two.run(_stock_strategy, tmp_path)
+@pytest.mark.parametrize("kind", ["stacked", "listed"])
+def test_the_stock_strategy_saves_what_either_resumes(two, tmp_path, kind):
+    two.run(_stock_strategy, tmp_path, kind)
+
+
+@launched()
+def _averaged(folder, kind):
+    """With a running statistic, which DDP broadcasts."""
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    def count(module, inputs):
+        module.seen.lerp_(inputs[0].float().mean(), 0.5)
+
+    ends = []
+    for strategy in ("stock", "ours"):
+        module = _module(small_model(kind))
+        module.model.register_buffer("seen", torch.zeros(()))
+        module.model.register_forward_pre_hook(count)
+        averaging = WeightAveraging(use_buffers=False)
+        trainer = _trainer(folder / strategy, strategy, callbacks=[averaging])
+        trainer.fit(module, _loader(16), _loader(4))
+        ends.append((_saved(trainer.checkpoint_callback.best_model_path), module.model.seen))
+    start = _module(small_model(kind)).state_dict() | {"model.seen": 0}
+    assert_same(ends[1][0], ends[0][0], start)
+    assert ends[1][1] == ends[0][1]
+
+
+@pytest.mark.parametrize("kind", ["stacked", "listed"])
+def test_weight_averaging(two, tmp_path, kind):
+    two.run(_averaged, tmp_path, kind)
+
+
+@launched()
+def _fabric(folder, kind):
+    import lightning
+    from lightning.fabric.plugins.environments import LightningEnvironment
+    from lightning.fabric.strategies import DDPStrategy
+
+    def train(model, resume=None, end="end.ckpt"):
+        environment = LightningEnvironment()
+        strategy = DDPStrategy(cluster_environment=environment, find_unused_parameters=True)
+        fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=2)
+        fabric.launch()
+        model, optimizer = fabric.setup(model, sgd(model.parameters()))
+        state = {"model": model, "optimizer": optimizer}
+        if resume:
+            fabric.load(folder / resume, state)
+        for ids in _loader(12):
+            fabric.backward(loss(model, ids))
+            fabric.clip_gradients(model, optimizer, max_norm=1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        fabric.save(folder / end, state)
+        dist.barrier()
+        return torch.load(folder / end, weights_only=True)["model"]
+
+    ends = []
+    for prepare in (lambda model: model, epweave.parallelize):
+        train(prepare(small_model(kind)), end="half.ckpt")
+        ends.append(train(prepare(small_model(kind, seed=1)), resume="half.ckpt"))
+    assert_same(ends[1], ends[0], small_model(kind).state_dict())
+
+
+@pytest.mark.parametrize("kind", ["stacked", "listed"])
+def test_fabric(two, tmp_path, kind):
+    two.run(_fabric, tmp_path, kind)

@@ -9,7 +9,7 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from hub_models import arguments, examples, load, with_sgd, write_model
+from hub_models import arguments, biased_model, examples, load, with_sgd, write_model
 from runs import launched, refused, sequences
 from safetensors.torch import load_file, save_file
 
@@ -224,17 +224,6 @@ def _with_a_head_for_speculation(folder):
 
 def test_tensors_that_the_model_does_not_use_are_carried_through(two, tmp_path):
     two.run(_with_a_head_for_speculation, tmp_path)
-
-
-def biased_model():
-    import transformers
-
-    sizes = {"hidden_size": 16, "moe_intermediate_size": 12, "head_dim": 8, "vocab_size": 32}
-    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
-    torch.manual_seed(0)
-    config = transformers.Glm4MoeConfig(**sizes, **counts, **experts, initializer_range=0.2)
-    return transformers.Glm4MoeForCausalLM(config)
 
 
 @launched()

@@ -1,16 +1,19 @@
 """Our Trainer, against the stock one on a model that is not parallel. No source is rewritten."""
 
+import copy
 import json
 import os
+import shutil
 import subprocess
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from hub_models import arguments, examples, load, logged, with_sgd, write_model
+from hub_models import arguments, biased_model, examples, load, logged, with_sgd, write_model
 from ranks import Ranks
-from runs import assert_same, assert_same_model, launched, refused, was_rebalanced
+from runs import assert_same, assert_same_model, launched, refused, sequences, was_rebalanced
 from safetensors.torch import load_file
 
 import epweave
@@ -163,30 +166,156 @@ def test_bf16(two, tmp_path):
 
 
 @launched()
-def _stock_trainer(folder):
+def _handed_over(folder, optim):
+    """The stock Trainer runs a parallel model, and each trainer resumes from its checkpoint."""
+    start, settings = write_model(folder / "start"), {"optim": optim, "learning_rate": 0.01}
+
+    def trained(name, model, ours=False, resume=None):
+        trainer = _trainer(model, folder / name, ours, **settings, **_EVALUATING)
+        if optim != "sgd":
+            trainer.optimizer_cls_and_kwargs = None
+        with pytest.MonkeyPatch.context() as patch:
+            if not ours:  # It asks for the device "cpu:0", which torch does not know.
+                patch.setattr(torch, "load", lambda path, load=torch.load, **_: load(path))
+            trainer.train(resume and str(folder / resume / "checkpoint-2"))
+        dist.barrier()
+        return trainer
+
+    stock = trained("whole", load(start))
+    trained("parallel", epweave.parallelize(load(start)))
+    trained("ours", load(start), True)
+    for name in ("checkpoint-2", "checkpoint-4"):
+        files = [sorted(os.listdir(folder / run / name)) for run in ("whole", "parallel")]
+        assert files[0] == files[1]
+    # transformers 5 resumes no experts whose keys differ on disk, so they are loaded first.
+    half = epweave.parallelize(load(folder / "parallel/checkpoint-2"))
+    for trainer in (
+        trained("stock again", half, resume="parallel"),
+        trained("ours again", load(start), True, "ours"),
+        trained("ours instead", load(start), True, "parallel"),
+    ):
+        for name in ("loss", "grad_norm", "eval_loss"):
+            assert logged(trainer, name) == pytest.approx(logged(stock, name), rel=2e-3), name
+        end = load(Path(trainer.args.output_dir, "checkpoint-4")).state_dict()
+        assert_same(end, stock.model.state_dict(), load(start).state_dict(), 0.02)
+
+
+@pytest.mark.parametrize("optim", ["sgd", "adafactor", "paged_adamw_8bit"])
+def test_the_stock_trainer_and_ours(two, tmp_path, optim):
+    two.run(_handed_over, tmp_path, optim)
+
+
+@launched()
+def _saved_by_the_first_rank(folder, with_adapters):
     import peft
 
-    start = write_model(folder / "start")
-    with refused("would clip.*epweave.integrations.transformers.Trainer"):
-        _trainer(epweave.parallelize(load(start)), folder, ours=False).train()
-    frozen = epweave.parallelize(load(start))
-    for parameter in epweave.expert_parameters(frozen):
-        parameter.requires_grad_(False)
-    with refused("would save.*epweave.integrations.transformers.Trainer"):
-        _trainer(frozen, folder, ours=False).train()
+    from epweave.integrations import _shared
 
-    norms = []
-    for name, prepare in (("whole", lambda model: model), ("parallel", epweave.parallelize)):
+    model = load(write_model(folder / "start"))
+    if with_adapters:
+        config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["down_proj"])
+        model = peft.get_peft_model(model, config)
+    trainer = _trainer(model, folder, max_steps=1, save_strategy="no")
+    trainer.train()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_shared, "PATIENCE", timedelta(seconds=0.1))
+        if trainer.is_world_process_zero():
+            trainer.save_model(folder / "alone")
+        trainer.accelerator.wait_for_everyone()
+    trainer.save_model(folder / "together")
+    alone, together = (
+        {k: v for file in folder.glob(f"{name}/*.safetensors") for k, v in load_file(file).items()}
+        for name in ("alone", "together")
+    )
+    assert any("experts" in key for key in alone)
+    torch.testing.assert_close(alone, together, rtol=0, atol=0)
+    assert {path.name for path in folder.glob("alone/*.json")} == {
+        path.name for path in folder.glob("together/*.json")
+    }
+
+
+@pytest.mark.parametrize("with_adapters", [False, True])
+def test_save_model_on_the_first_rank_alone(two, tmp_path, with_adapters):
+    two.run(_saved_by_the_first_rank, tmp_path, with_adapters)
+
+
+@launched()
+def _drifting_bias(folder, broadcasts):
+    def steer(gate, _, result):
+        if gate.training:
+            loads = result[-1].flatten().bincount(minlength=6).float()
+            gate.e_score_correction_bias.add_(0.01 * (loads.mean() - loads).sign())
+
+    models = biased_model(), biased_model()
+    for ours, model in enumerate(models):
+        model.model.layers[0].mlp.gate.register_forward_hook(steer)
+        settings = {"save_strategy": "no", "ddp_broadcast_buffers": broadcasts}
+        _trainer(model, folder, ours, **settings).train()
+    biases = [model.model.layers[0].mlp.gate.e_score_correction_bias for model in models]
+    torch.testing.assert_close(*biases)
+    assert_same_model(models[1], models[0].state_dict(), biased_model().state_dict())
+    return biases[1].tolist()
+
+
+def test_buffers_are_broadcast_as_ddp_does(two, tmp_path):
+    assert two.run(_drifting_bias, tmp_path, None) != two.run(_drifting_bias, tmp_path, False)
+
+
+@launched()
+def _distilled(folder):
+    """A dense student, and a teacher that is parallel."""
+    import transformers
+
+    class Distilling(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                wanted = teacher(inputs["input_ids"]).logits
+            return (model(inputs["input_ids"]).logits - wanted).square().mean()
+
+    start, students = write_model(folder / "start"), []
+    for teacher in (load(start), epweave.parallelize(load(start))):
+        config = copy.deepcopy(teacher.config)
+        config.mlp_only_layers, config.intermediate_size = [0, 1], 8
         torch.manual_seed(0)
-        model = peft.get_peft_model(load(start), peft.LoraConfig(target_modules=["q_proj"]))
-        trainer = _trainer(prepare(model), folder / name, ours=False)
-        trainer.train()
-        norms.append(logged(trainer, "grad_norm"))
-    assert norms[0] == pytest.approx(norms[1], rel=2e-4)
+        students.append(transformers.Qwen3MoeForCausalLM(config))
+        with_sgd(Distilling(students[-1], arguments(folder), train_dataset=examples(40))).train()
+    torch.testing.assert_close(*(student.state_dict() for student in students))
 
 
-def test_the_stock_trainer_is_right_or_names_ours(two, tmp_path):
-    two.run(_stock_trainer, tmp_path)
+def test_a_dense_student_with_a_parallel_teacher(two, tmp_path):
+    two.run(_distilled, tmp_path)
+
+
+@launched()
+def _with_adapter_files(folder):
+    import peft
+    import transformers
+
+    start, ids = write_model(folder / "start"), torch.stack(sequences(4))
+    if dist.get_rank() == 0:
+        experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        lora = peft.LoraConfig(
+            r=3, target_modules=["q_proj"], target_parameters=experts, init_lora_weights=False
+        )
+        adapted = peft.get_peft_model(load(start), lora)
+        for place in (folder / "own", shutil.copytree(start, folder / "beside")):
+            adapted.save_pretrained(place)
+    dist.barrier()
+    auto = transformers.AutoModelForCausalLM
+    later, *others = (
+        epweave.from_pretrained(auto, folder / name, progress=False)
+        for name in ("start", "own", "beside")
+    )
+    later.load_adapter(str(folder / "own"))
+    with torch.no_grad():
+        expected = load(folder / "own")(ids).logits
+        assert not torch.allclose(expected, load(start)(ids).logits, atol=0.01)
+        for model in (later, *others):
+            torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_adapters_load_as_in_transformers(two, tmp_path):
+    two.run(_with_adapter_files, tmp_path)
 
 
 @launched()
@@ -206,7 +335,9 @@ def _refusals(folder):
         _trainer(load(start), folder, options={"bias_update_rate": 1e-3}).train()
     with refused("folder that all ranks share"):
         _trainer(load(start), folder, save_on_each_node=True)
-    _trainer(load(start), folder, ours=False, max_steps=2).train()
+    _trainer(load(start), folder, max_steps=2).train()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder / "checkpoint-2/optimizer_state")
     dist.barrier()
     with refused("optimizer's state is not there"):
         _trainer(load(start), folder).train(True)

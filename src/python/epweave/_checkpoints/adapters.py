@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import os
 import shutil
@@ -13,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat.torch import pytree
 from .._compat.transformers import has_own_adapters, is_model
 from .._errors import refusal
 from .._parallel_model import ParallelModel
 from .._setup.base_values import steered_tensors
 from .._sharding.adapters import is_adapter_layer
 from .replacement import flush
-from .state import WholeState, local_state
+from .state import WholeState, local_state, on_cpu
 from .tensor_files import Draft
 
 WEIGHTS = "adapter_model.safetensors"
@@ -34,34 +34,15 @@ def save_adapters(model: Any, folder: Path) -> None:
     """Collective. Only the adapters travel, and rank 0 writes them."""
     layout = ParallelModel.of(model).layout
     with layout.failing_together("save_pretrained"):
-        places = _places(model)
-        ParallelModel.of(model).adopt()
-        state = local_state(model)
-        # PEFT would gather these itself.
-        offered = {k: torch.empty(1) if hasattr(v, "to_local") else v for k, v in state.items()}
-        real = {id(offered[key]): value for key, value in state.items()}
-        chosen = {name: _chosen(model, name, offered, real) for name in places}
-        own_targets = {name: _targets(model, name) for name in places}
-    targets = layout.from_everyone(own_targets)
-    steered = _steered(model, state)
-    for local in chosen.values():
-        saved = set(map(id, local.values()))
-        local.update({key: value for key, value in steered.items() if id(value) not in saved})
+        chosen = _chosen(model)
     whole = {name: dict(WholeState(model, local)) for name, local in chosen.items()}
-    draft = Draft(folder)
     with layout.failing_together("save_pretrained"):
         if dist.get_rank() == 0:
-            try:
-                draft.begin()
-                configs = {
-                    name: _config(model, name, [t[name] for t in targets]) for name in places
-                }
-                _write_configs(model, configs, offered, draft)
-                for name, place in places.items():
-                    _write_weights(whole[name], draft.staging / place / WEIGHTS)
-                _publish(draft)
-            finally:
-                draft.discard()
+            _write(model, whole, Draft(folder))
+
+
+def save_adapters_alone(model: Any, folder: Path) -> None:
+    _write(model, pytree.tree_map(on_cpu, _chosen(model)), Draft(folder))
 
 
 def load_adapters(model: Any, folder: Path) -> None:
@@ -99,57 +80,46 @@ def _is_peft_model(model: object) -> bool:
     return hasattr(type(model), "get_base_model") and hasattr(type(model), "peft_config")
 
 
-def _chosen(model: Any, name: str, offered: dict[str, Any], real: dict[int, Any]) -> dict[str, Any]:
-    """What PEFT would save of this rank's state, under the keys that it would use."""
-    state = importlib.import_module("peft").get_peft_model_state_dict(model, offered, name)
-    return {_stored_key(model, key): real.get(id(value), value) for key, value in state.items()}
+def _chosen(model: Any) -> dict[str, dict[str, Any]]:
+    """For each adapter, what PEFT would save, under the keys that it would use.
+
+    What the script has changed of the base model comes too, and PEFT loads it like the rest.
+    """
+    ParallelModel.of(model).adopt()
+    state, offered = local_state(model), _offered(model)
+    keys = {id(value): key for key, value in offered.items()}
+    steered = set(map(id, steered_tensors(model)))
+    prefix, chosen = "" if _is_peft_model(model) else _PREFIX, {}
+    for name in _places(model):
+        theirs = importlib.import_module("peft").get_peft_model_state_dict(model, offered, name)
+        own = {key: state[keys[id(v)]] if id(v) in keys else v for key, v in theirs.items()}
+        lacking = steered - set(map(id, own.values()))
+        own |= {key: value for key, value in state.items() if id(value) in lacking}
+        chosen[name] = {prefix + key: value for key, value in own.items()}
+    return chosen
 
 
-def _steered(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """What the script has changed of the base model, on any rank. PEFT loads it like the rest."""
-    changed = set(map(id, steered_tensors(model)))
-    own = [key for key, value in state.items() if id(value) in changed]
-    keys = {key for keys in ParallelModel.of(model).layout.from_everyone(own) for key in keys}
-    return {_stored_key(model, key): value for key, value in state.items() if key in keys}
+def _offered(model: Any) -> dict[str, Any]:
+    """With stand-ins for what PEFT would gather."""
+    state = local_state(model)
+    return {key: torch.empty(1) if hasattr(v, "to_local") else v for key, v in state.items()}
 
 
-def _stored_key(model: Any, key: str) -> str:
-    return key if _is_peft_model(model) else _PREFIX + key
-
-
-def _targets(model: Any, name: str) -> tuple[Any, set[str]]:
-    """The adapter's `target_modules`, and the modules of this rank that it names."""
-    config = model.peft_config[name]
-    stated = getattr(config, "target_modules", None)
-    if not isinstance(stated, set | list):
-        return stated, set()
-    matches = importlib.import_module("peft.tuners.tuners_utils").check_target_module_exists
-    layers = (key.removeprefix(_PREFIX) for key, m in model.named_modules() if is_adapter_layer(m))
-    return set(stated), {key for key in layers if matches(config, key)}
-
-
-def _config(model: Any, name: str, by_rank: list[tuple[Any, set[str]]]) -> Any:
-    """PEFT turns "all-linear" into the names that it finds, and each rank has other experts."""
-    config = copy.copy(model.peft_config[name])
-    if any(stated != by_rank[0][0] for stated, _ in by_rank):
-        config.target_modules = {key for _, keys in by_rank for key in keys}
-    return config
-
-
-def _write_configs(model: Any, configs: dict[str, Any], state: Any, draft: Draft) -> None:
-    if not _is_peft_model(model):
-        for config in configs.values():
-            config.save_pretrained(str(draft.staging))
-        return
-    if (card := draft.folder / "README.md").is_file():  # PEFT adds to it.
-        shutil.copy(card, draft.staging)
-    kept = dict(model.peft_config)
-    model.peft_config.update(configs)
+def _write(model: Any, whole: dict[str, dict[str, Tensor]], draft: Draft) -> None:
     try:
-        stock = type(model).save_pretrained
-        stock(model, str(draft.staging), state_dict=state, save_embedding_layers=False)
+        draft.begin()
+        if _is_peft_model(model):
+            if (card := draft.folder / "README.md").is_file():  # PEFT adds to it.
+                shutil.copy(card, draft.staging)
+            state = _offered(model)
+            model.save_pretrained(str(draft.staging), state_dict=state, save_embedding_layers=False)
+        else:
+            model.peft_config[next(iter(whole))].save_pretrained(str(draft.staging))
+        for name, place in _places(model).items():
+            _write_weights(whole[name], draft.staging / place / WEIGHTS)
+        _publish(draft)
     finally:
-        model.peft_config.update(kept)
+        draft.discard()
 
 
 def _write_weights(tensors: dict[str, Tensor], path: Path) -> None:

@@ -16,7 +16,6 @@ from .._errors import refusal
 from . import pretrained
 from .dequantize import open_tensors
 from .hub import Source
-from .notices import warn_once_for_all
 from .remote_code import SOURCE_FOLDER
 from .tensor_files import TensorFiles
 
@@ -63,8 +62,6 @@ class Blueprint:
         dtype = dtype or (config.dtype and pretrained.as_dtype(config.dtype))
         files = open_tensors(folder, settings, dtype)
         config.dtype = dtype or files.dtype or torch.float32
-        if (folder / "adapter_config.json").is_file():
-            warn_once_for_all(f"{self.source.name}: its adapter is not loaded; use PEFT for that")
         return files
 
     def build(self) -> nn.Module:

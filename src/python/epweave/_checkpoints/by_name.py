@@ -7,10 +7,8 @@ import contextvars
 import copy
 import functools
 import importlib
-import json
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from .._compat import transformers as private
 from .._errors import NoExpertsError
 from .._parallel_model import is_parallel
 from .._setup.in_memory import MemoryRewrite
-from .hub import OPTIONS
+from .hub import base_and_adapter
 from .loading import from_pretrained
 
 # From a model's name: keywords for our `from_pretrained`, or None to load it whole.
@@ -62,31 +60,14 @@ def load_sharded(
         return stock(cls, given, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         stack.callback(_is_loading.reset, _is_loading.set(True))
-        hub = {key: kwargs[key] for key in OPTIONS if kwargs.get(key) and key != "code_revision"}
-        name, adapter = _base_and_adapter(os.fspath(given), hub, kwargs)
+        name, _, hub = base_and_adapter(given, kwargs)
         if not _is_sparse(cls, name, hub, args, kwargs) or (ours := arrange(name)) is None:
             # Only FSDP would fill the other ranks' weights, and a model with experts turns it off.
             if os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() in ("1", "true"):
                 stack.callback(os.environ.update, FSDP_CPU_RAM_EFFICIENT_LOADING="true")
             return stock(cls, given, *args, **kwargs)
-        adapter_name = kwargs.pop("adapter_name", "default")
         shown = importlib.import_module("transformers").utils.logging.is_progress_bar_enabled()
-        model = from_pretrained(cls, name, progress=shown, **ours, **kwargs)
-        if adapter is not None:
-            model.load_adapter(adapter, adapter_name=adapter_name)
-        return model
-
-
-def _base_and_adapter(name: str, hub: dict[str, Any], kwargs: Any) -> tuple[str, str | None]:
-    """The name of a folder of PEFT's stands for its base model with the adapter on it."""
-    utils = importlib.import_module("transformers.utils")
-    if (adapter := private.adapter_found_by_auto_class(kwargs)) or not utils.is_peft_available():
-        return name, adapter
-    if (path := utils.find_adapter_config_file(name, **hub)) is None:
-        return name, None
-    if Path(name, "config.json").is_file():
-        return name, name
-    return json.loads(Path(path).read_bytes())["base_model_name_or_path"], name
+        return from_pretrained(cls, given, progress=shown, **ours, **kwargs)
 
 
 def _is_sparse(cls: Any, name: str, hub: dict[str, Any], args: Any, kwargs: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import re
 import socket
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from .._compat.transformers import adapter_found_by_auto_class
 from .._errors import refusal
 from .._ranks.layout import Layout
 from .notices import warn_once_for_all
@@ -50,13 +52,39 @@ class Source:
         return result
 
 
+def base_and_adapter(given: Any, options: dict[str, Any]) -> tuple[Any, str | None, dict[str, Any]]:
+    """A folder of PEFT's stands for its base model with the adapter on it, as in transformers.
+
+    Also gives the Hub's options for the base model. This does not communicate.
+    """
+    utils, name = importlib.import_module("transformers.utils"), os.fspath(given)
+    hub = hub_options(options)
+    if (adapter := adapter_found_by_auto_class(options)) or not utils.is_peft_available():
+        return given, adapter, hub
+    if Path(name, hub.get("subfolder", ""), "config.json").is_file():
+        is_beside = Path(name, hub.get("subfolder", ""), "adapter_config.json").is_file()
+        return given, name if is_beside else None, hub
+    is_there = os.path.isdir(name) or _is_on_the_hub(given)
+    if not is_there or (path := utils.find_adapter_config_file(name, **hub)) is None:
+        return given, None, hub
+    base = json.loads(Path(path).read_bytes())["base_model_name_or_path"]
+    return base, name, {key: hub[key] for key in hub.keys() - {"revision", "subfolder"}}
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in OPTIONS if options.get(key) and key != "code_revision"}
+
+
+def _is_on_the_hub(given: str | os.PathLike[str]) -> bool:
+    is_name = isinstance(given, str) and bool(re.fullmatch(r"\w[^/]*/[^/]+", given))
+    return is_name and not os.path.exists(given)
+
+
 def locate(given: str | os.PathLike[str], options: dict[str, Any], layout: Layout) -> Source:
     """Takes the Hub's options out of `options`, and downloads what is missing. Collective."""
     own = {key: options.pop(key) for key in OPTIONS if key in options}
     own = {key: value for key, value in own.items() if value is not None}
-    name = os.fspath(given)
-    is_hub = isinstance(given, str) and bool(re.fullmatch(r"\w[^/]*/[^/]+", name))
-    is_hub = is_hub and not os.path.exists(name)
+    name, is_hub = os.fspath(given), _is_on_the_hub(given)
     place = socket.gethostname(), str(own.get("cache_dir"))
     everyone = layout.from_everyone((place, is_hub))
     if len({on_hub for _, on_hub in everyone}) > 1:
@@ -96,7 +124,7 @@ def _commit_and_files(source: Source) -> tuple[str, list[str], list[str]]:
     paths: dict[str, Path] = {}
     pinned: dict[str, str] = {}
     absent = None
-    for name in ("config.json", "generation_config.json", "adapter_config.json", SINGLE, INDEX):
+    for name in ("config.json", "generation_config.json", SINGLE, INDEX):
         try:
             paths[name] = _fetch(source, name, **pinned)
         except _AbsentError as error:

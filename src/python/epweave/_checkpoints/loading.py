@@ -18,7 +18,7 @@ from .._compat.versions import check_versions
 from .._errors import refusal
 from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.layout import Layout
-from .._ranks.replicas import copy_from_first_rank
+from .._ranks.replicas import copy_from_first_rank, open_host_group
 from .._setup.base_values import note_base_values
 from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
@@ -65,9 +65,12 @@ def from_pretrained(
     """
     check_versions(with_transformers=is_model_class(cls))
     layout, read_plan = arrange(ep_size, mesh, plan, sequence_parallel, timeout)
+    open_host_group(layout)
     sharding = {} if fully_shard is True else None if fully_shard is False else fully_shard
     dequantize, four_bits = False, None
+    adapter = None
     if is_model_class(cls):
+        folder, adapter = _without_adapter(folder, options, layout)
         keywords.drop_habitual(options)
         dequantize, four_bits = keywords.quantization(options)
         named = options.pop("device_map", None)
@@ -105,6 +108,9 @@ def from_pretrained(
         if experts is not None:  # Last, so that the dense layers have shrunk by then.
             experts.read(progress=progress)
     note_base_values(model)
+    if adapter is not None:
+        with layout.failing_together(_WHERE):
+            model.load_adapter(**adapter)  # type: ignore[operator]
     return model
 
 
@@ -122,6 +128,17 @@ def load_into(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     reader.check_unused(whole.layout)
     with whole.layout.failing_together("load_into"):
         reader.read(state, ParallelModel.of(model).local_shards(), progress=False)
+
+
+def _without_adapter(name: Any, options: dict[str, Any], layout: Layout) -> tuple[Any, Any]:
+    """The base model's name, and the keywords of `load_adapter` if there is an adapter too."""
+    given = hub.hub_options(options)
+    with layout.failing_together(_WHERE):
+        base, adapter, kept = hub.base_and_adapter(name, options)
+    for key in given.keys() - kept.keys():
+        del options[key]
+    named = {"adapter_name": options.pop("adapter_name", "default"), "adapter_kwargs": given}
+    return base, adapter and {"peft_model_id": adapter, **named}
 
 
 def _build_with_transformers(

@@ -14,9 +14,9 @@ from .._compat.transformers import is_model
 from .._errors import refusal
 from .._parallel_model import unwrapped
 from . import pretrained
-from .adapters import has_adapters, save_adapters
-from .recipes import Recipe, for_saving, unchanged
-from .state import WholeState
+from .adapters import has_adapters, save_adapters, save_adapters_alone
+from .recipes import Recipe, Shapes, for_saving, unchanged
+from .state import WholeState, local_state, on_cpu
 from .tensor_files import Draft, Shard
 from .unused import note_copy, unused_tensors
 from .writers import Job, plan_rounds
@@ -45,7 +45,7 @@ def save_pretrained(
     draft = Draft(Path(folder))
     try:
         with layout.failing_together(_WHERE):
-            recipes = _recipes(model, state)
+            recipes = _recipes(model, state.local, list(state.holders))
             if leads:
                 draft.begin()
                 if is_model(model):
@@ -70,7 +70,7 @@ def save_pretrained(
         shards = [shard for own in layout.from_everyone(draft.shards) for shard in own]
         with layout.failing_together(_WHERE):
             if leads:
-                draft.commit(shards + _carried(model, state, draft, shards, limit))
+                draft.commit(shards + _carried(model, state.shapes(), draft, shards, limit))
                 draft.discard()
                 note_copy(model, draft.folder)
     finally:
@@ -78,19 +78,46 @@ def save_pretrained(
             draft.discard()
 
 
+def save_alone(
+    model: nn.Module, folder: str | os.PathLike[str], *, max_shard_bytes: int = 5_000_000_000
+) -> None:
+    """Writes the same from one rank, which reads the others' experts, a shard at a time."""
+    model, draft = unwrapped(model), Draft(Path(folder))
+    if has_adapters(model):
+        save_adapters_alone(model, draft.folder)
+        return
+    state = local_state(model)
+    recipes = _recipes(model, state, list(state)).values()
+    shapes = {key: tuple(value.shape) for key, value in state.items()}
+    try:
+        draft.begin()
+        if is_model(model):
+            pretrained.write_config(model, draft.staging)
+        made = (recipe.run(lambda key: on_cpu(state[key]), shapes) for recipe in recipes)
+        _write(draft, (item for tensors in made for item in tensors.items()), max_shard_bytes)
+        _carried(model, shapes, draft, draft.shards, max_shard_bytes)
+        draft.commit(draft.shards)
+        note_copy(model, draft.folder)
+    finally:
+        draft.discard()
+
+
 def _carried(
-    model: nn.Module, state: WholeState, draft: Draft, shards: list[Shard], limit: int
+    model: nn.Module, shapes: Shapes, draft: Draft, shards: list[Shard], limit: int
 ) -> list[Shard]:
     """Writes the tensors that the model's checkpoint had besides its own."""
     before, written = len(draft.shards), {key for shard in shards for key in shard.keys}
     if is_model(model):
-        unused = unused_tensors(model, state.shapes())
+        unused = unused_tensors(model, shapes)
         _write(draft, (item for item in unused if item[0] not in written), limit)
     return draft.shards[before:]
 
 
-def _recipes(model: nn.Module, state: WholeState) -> dict[tuple[str, ...], Recipe]:
-    for key, value in state.local.items():
+def _recipes(
+    model: nn.Module, state: dict[str, Any], keys: list[str]
+) -> dict[tuple[str, ...], Recipe]:
+    """`keys` are those of all pipeline stages."""
+    for key, value in state.items():
         if not isinstance(value, Tensor):
             raise refusal(
                 type(model).__name__,
@@ -98,10 +125,10 @@ def _recipes(model: nn.Module, state: WholeState) -> dict[tuple[str, ...], Recip
                 "Save epweave.full_state_dict(model) with torch.save",
             )
     if is_model(model):
-        skipped = pretrained.keys_not_saved(model, state.local)
-        recipes = for_saving(model, [key for key in state.holders if key not in skipped])
+        skipped = pretrained.keys_not_saved(model, state)
+        recipes = for_saving(model, [key for key in keys if key not in skipped])
     else:
-        recipes = unchanged(state.holders)
+        recipes = unchanged(keys)
     return {tuple(recipe.sources): recipe for recipe in recipes}
 
 

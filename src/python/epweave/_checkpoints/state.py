@@ -15,6 +15,7 @@ from .._parallel_model import ParallelModel, reshard, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
 from .._sharding.moving import part_under
+from .._sharding.reading import wholes
 from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import LocalShard
 
@@ -129,7 +130,7 @@ class WholeState:
     def _assemble(self, own: Any, holders: dict[int, _Part]) -> Any:
         whole = None
         for rank, part in holders.items():
-            value = _copied(own) if rank == dist.get_rank() else self._receive(rank, part)
+            value = on_cpu(own) if rank == dist.get_rank() else self._receive(rank, part)
             if part.shard is None or part.shard.full_shape is None:
                 return value
             if whole is None:
@@ -148,5 +149,8 @@ class WholeState:
         return value
 
 
-def _copied(value: Any) -> Any:
+def on_cpu(value: Any) -> Any:
+    """A whole copy. One rank can make it alone."""
+    if isinstance(value, ShardedTensor):
+        return wholes([(value.memory, value.window)], torch.device("cpu"))[0]
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

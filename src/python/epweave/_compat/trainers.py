@@ -37,7 +37,6 @@ class StockSteps(NamedTuple):
     save_checkpoint: Callable[..., None]
     output_dir: Callable[[Any], str]
     push: Callable[[str], None]
-    save_optimizer: Callable[[str], None]
 
 
 @defined_in(_TRAINER)
@@ -47,7 +46,6 @@ def checkpoint_steps(trainer: Any) -> StockSteps:
         trainer._save_checkpoint,
         trainer._get_output_dir,
         trainer._push_from_checkpoint,
-        trainer._save_optimizer_and_scheduler,
     )
 
 

@@ -162,8 +162,8 @@ def _open(grid: Grid, timeout: timedelta | None) -> Layout:
 
 
 def _device_type() -> str:
-    accelerator = None if dist.get_backend() == "gloo" else torch.accelerator.current_accelerator()
-    return "cpu" if accelerator is None else accelerator.type
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
 
 
 def open_channel(

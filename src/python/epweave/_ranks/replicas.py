@@ -26,7 +26,7 @@ _hosts: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDicti
 
 def make_alike(label: str, parameters: Mapping[str, Tensor], layout: Layout) -> None:
     """Leaves alone what is on the meta device or already distributed. Collective."""
-    _open_host_group(layout)
+    open_host_group(layout)
     named = {
         name: tensor.data
         for name, tensor in parameters.items()
@@ -79,7 +79,8 @@ def gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
     return [values[dist.get_group_rank(host, r)] for r in dist.get_process_group_ranks(group)]
 
 
-def _open_host_group(layout: Layout) -> None:
+def open_host_group(layout: Layout) -> None:
+    """Comes before any `gather_objects`. Collective."""
     host = _hosts.get(layout.data, layout.data if layout.pipelined else layout.world)
     if dist.get_backend(host) != "gloo":
         host = own_group(layout.grid.stages, timeout_of(layout.data), "gloo")

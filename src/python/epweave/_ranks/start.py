@@ -54,15 +54,29 @@ def hand_over(timeout: timedelta | None) -> bool:
     return is_there
 
 
+def all_come_within(name: str, patience: timedelta) -> bool:
+    """For a call that some ranks may skip. One that is late waits as long, and gets False too."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store, counter = default_store(), f"epweave/{attempt}/{name}"
+    number = int(store.compare_set(counter, "", "0"))
+    have_come = _meet(f"{counter}/{number}", patience)
+    store.compare_set(counter, str(number), str(number + 1))
+    return have_come
+
+
 def all_arrive(name: str) -> bool:
     """Whether all ranks get here at about one time. Every rank that comes gets the same answer."""
     _history.meetings[name] += 1
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store, key = default_store(), f"epweave/{attempt}/{_history.meetings[name]}/{name}"
+    return _meet(f"epweave/{attempt}/{_history.meetings[name]}/{name}", PATIENCE)
+
+
+def _meet(key: str, patience: timedelta) -> bool:
+    store = default_store()
     if store.add(f"{key}/arrived", 1) == dist.get_world_size():
         store.compare_set(key, "", "all")
     try:
-        store.wait([key], PATIENCE)
+        store.wait([key], patience)
     except RuntimeError:
         store.compare_set(key, "", "some")
     return bool(store.get(key) == b"all")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._parallel_model import ParallelModel
+from .._sharding.tensor import ShardedTensor
 
 _BASE_VALUES = "_ep_base_values"  # On the module that owns them.
 
@@ -35,12 +35,11 @@ def steered_tensors(model: nn.Module) -> list[Tensor]:
 
 
 def _vectors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    of_experts = ParallelModel.of(model).local_shards()
     blocks = (block for block in model.modules() if "_ep_boundary" in vars(block))
     for module in dict.fromkeys(module for block in blocks for module in block.modules()):
         own = *module.named_buffers(recurse=False), *module.named_parameters(recurse=False)
         for name, tensor in own:
-            if id(tensor) not in of_experts and sum(n > 1 for n in tensor.shape) <= 1:
+            if not isinstance(tensor, ShardedTensor) and sum(n > 1 for n in tensor.shape) <= 1:
                 yield module, name, tensor
 
 

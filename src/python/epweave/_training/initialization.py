@@ -98,7 +98,7 @@ class _WholeView(TorchFunctionMode):
             return tensor
         if key not in self._wholes:
             _seed(f"{self._stream} {self._tensors[key][0]}")
-            self._wholes[key] = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            self._wholes[key] = _gathered(tensor) if isinstance(tensor, DTensor) else tensor
         return self._wholes[key]
 
     def write_back(self) -> None:
@@ -106,7 +106,14 @@ class _WholeView(TorchFunctionMode):
             _, tensor = self._tensors[key]
             if isinstance(tensor, DTensor):
                 mesh, placements = tensor.device_mesh, tensor.placements
-                tensor.copy_(distribute_tensor(value, mesh, placements, src_data_rank=None))
+                part = distribute_tensor(value, mesh, placements, src_data_rank=None).to_local()
+                tensor.to_local().copy_(part)
+
+
+def _gathered(tensor: Any) -> Tensor:
+    """By way of the mesh's device, since FSDP2 may have offloaded it."""
+    whole: Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return whole.to(tensor.device)
 
 
 # These need no whole tensor, and a change to them must reach the real one.

@@ -27,10 +27,15 @@ def take_whole_weights(model: nn.Module, state: dict[str, Any], prefix: str, *_:
     _complete_part(model, named, state)
     for key, parameter in named.items():
         value: Any = state.get(key)
-        is_whole = type(value) in (Tensor, nn.Parameter) and value.shape == parameter.shape
-        if isinstance(parameter, DTensor) and is_whole:
-            mesh, placements = parameter.device_mesh, parameter.placements
-            state[key] = distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
+        if isinstance(parameter, DTensor) and value is not None:
+            state[key] = _distributed_like(parameter, value)
+
+
+def _distributed_like(parameter: DTensor, value: Any) -> Any:
+    if type(value) not in (Tensor, nn.Parameter) or value.shape != parameter.shape:
+        return value
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
 
 
 def _complete_part(model: nn.Module, named: dict[str, Any], state: dict[str, Any]) -> None:
@@ -64,7 +69,7 @@ def take_whole_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
         if len(saved["params"]) < len(parameters):
             _complete_group(parameters, saved, state["state"])
         for number, parameter in zip(saved["params"], parameters, strict=False):
-            if type(parameter) is ShardedTensor and number in state["state"]:
+            if type(parameter) in (ShardedTensor, DTensor) and number in state["state"]:
                 values = state["state"][number].items()
                 state["state"][number] = {n: _cut(parameter, n, value) for n, value in values}
         if TAG in stored and not _is_own_tag(parameters, stored[TAG].tolist()):
@@ -74,7 +79,9 @@ def take_whole_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     state["param_groups"] = groups
 
 
-def _cut(parameter: ShardedTensor, name: str, value: Any) -> Any:
+def _cut(parameter: Any, name: str, value: Any) -> Any:
+    if isinstance(parameter, DTensor):
+        return _distributed_like(parameter, value)
     is_part = type(value) is Tensor and value.dim() and _fits(parameter, value)
     if is_part and value.shape != parameter.shape:
         return _from_part(parameter, value, name)

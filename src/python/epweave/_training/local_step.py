@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat.torch import without_subclass_functions
+from .._sharding.partition import Partition
 from .._sharding.stamps import code_of, stamp_of
 from .._sharding.tensor import ShardedTensor
 
@@ -77,7 +78,10 @@ def held_like(parameter: ShardedTensor, value: Any) -> Any:
     """A tensor of the parameter's shape, sharded as that is. Anything else is left as it is."""
     if not isinstance(value, Tensor) or not value.dim() or value.shape != parameter.shape:
         return value
-    partition = parameter.memory.partition
+    return held_as(value, parameter.memory.partition)
+
+
+def held_as(value: Tensor, partition: Partition) -> ShardedTensor:
     if type(value) is not ShardedTensor:
         return ShardedTensor.from_whole(value, partition)
     if value.window is None and value.memory.partition is partition:

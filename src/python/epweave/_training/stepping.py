@@ -22,7 +22,7 @@ from .._sharding import agreement
 from .._sharding.stamps import stamp_of
 from .._sharding.store import Store
 from .._sharding.tensor import ShardedTensor
-from . import experts
+from . import eight_bit, experts
 from .averaging import is_reduced, was_reduced
 from .gradients import GradientSync, reduce_gradients
 from .loading import take_whole_state
@@ -135,6 +135,8 @@ class _Step:
             store.is_stepping = True
         if is_elementwise(self.optimizer):
             self.local = LocalStep(self.optimizer)
+        elif eight_bit.is_of_bitsandbytes(self.optimizer):
+            eight_bit.shard_state(self.optimizer)
 
     def end(self) -> None:
         if self.local is not None:

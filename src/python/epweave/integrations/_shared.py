@@ -7,25 +7,31 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from .._balancing.biases import update_biases
 from .._balancing.rebalance import rebalance
-from .._checkpoints.training_state import TrainingState
+from .._checkpoints.saving import save_alone, save_pretrained
+from .._checkpoints.training_state import OptimizerState
 from .._errors import refusal
 from .._parallel_model import ParallelModel, is_parallel
 from .._ranks.replicas import copy_from_first_rank
+from .._ranks.start import all_come_within
 from .._setup.parallelize import parallelize
 from .._setup.plan import Plan, PlanSource
 from .._sharding.weights import named_tensors
 
 # With this word in its name, a stock Trainer fails on resuming, and does not start afresh.
 OPTIMIZER_STATE = "optimizer_state"
+PATIENCE = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,8 @@ class Settings:
                     "State the size once",
                 )
         # As DDP would, for a head or an adapter that was added since.
-        shards = parallel.local_shards()
-        dense = [tensor.data for _, tensor in named_tensors(model) if id(tensor) not in shards]
+        parallel.adopt()
+        dense = [tensor.data for _, tensor in named_tensors(model)]
         plain = [tensor for tensor in dense if type(tensor) is Tensor and not tensor.is_meta]
         copy_from_first_rank(self.label, plain, layout.data)
 
@@ -121,8 +127,8 @@ def save_optimizers(
     model: nn.Module, optimizers: Sequence[Optimizer], folder: str | os.PathLike[str]
 ) -> None:
     """Each rank writes its own part, under keys that do not depend on the layout. Collective."""
-    state = TrainingState(model, *optimizers).state_dict()
-    dcp.save(_without_weights(state), checkpoint_id=folder)
+    state = OptimizerState(model, *optimizers).state_dict()
+    dcp.save(state, checkpoint_id=folder, process_group=ParallelModel.of(model).layout.world)
 
 
 def load_optimizers(
@@ -132,17 +138,21 @@ def load_optimizers(
         raise refusal(
             str(folder),
             "the optimizer's state is not there",
-            "Resume from a checkpoint that one of epweave's trainers wrote, in a folder that all "
-            "ranks share. From any other, load only the weights",
+            "Copy all of the checkpoint to a folder that the ranks share, or load only the weights",
         )
-    training = TrainingState(model, *optimizers)
+    training = OptimizerState(model, *optimizers)
     state = training.state_dict()
-    stored = _without_weights(state)
-    dcp.load(stored, checkpoint_id=folder)
-    state.update(stored)
+    dcp.load(state, checkpoint_id=folder, process_group=ParallelModel.of(model).layout.world)
     training.load_state_dict(state)
 
 
-def _without_weights(state: dict[str, Any]) -> dict[str, Any]:
-    """A trainer stores those in its usual form, and under LoRA most of them not at all."""
-    return {key: value for key, value in state.items() if not key.startswith("model.")}
+def is_sharded_fully(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def save_model(model: nn.Module, folder: str | os.PathLike[str], **options: Any) -> None:
+    """For a method that scripts call on every rank, or on the first alone."""
+    if is_sharded_fully(model) or all_come_within("save_model", PATIENCE):
+        save_pretrained(model, folder, **options)
+    elif dist.get_rank() == 0:
+        save_alone(model, folder, **options)

@@ -18,7 +18,6 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 from .._checkpoints.replacement import ready_to_load, replacing
-from .._checkpoints.saving import save_pretrained
 from .._checkpoints.state import full_state_dict
 from .._compat.trainers import prepared_loaders, prepared_models, prepared_optimizers
 from .._errors import ExpertParallelError, NoExpertsError, refusal
@@ -29,12 +28,15 @@ from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
 from .._training.joining import join
 from . import _fsdp
+from ._buffers import BufferSync
 from ._shared import (
     OPTIMIZER_STATE,
     Rebalancer,
     Settings,
+    is_sharded_fully,
     load_optimizers,
     numbered,
+    save_model,
     save_optimizers,
 )
 
@@ -50,7 +52,7 @@ _STATE_FILES = (
 class Accelerator(accelerate.Accelerator):
     """`prepare` parallelizes each model that has experts, and treats any other as usual.
 
-    A parallel model is not wrapped in DDP. All ranks must call the methods that save and load.
+    A parallel model is not wrapped in DDP. All ranks must call `save_state` and `load_state`.
     """
 
     def __init__(
@@ -125,6 +127,8 @@ class Accelerator(accelerate.Accelerator):
             self._no_experts = error
             return super().prepare_model(model, device_placement, evaluation_mode)
         if not evaluation_mode:
+            if model not in self._trained and getattr(self.ddp_handler, "broadcast_buffers", True):
+                model.register_forward_pre_hook(BufferSync().before_forward)
             self._trained.add(model)
         self._follow_fsdp()
         return super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -191,8 +195,8 @@ class Accelerator(accelerate.Accelerator):
             yield
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Of a parallel model: the whole on the main process, and nothing on the others."""
-        if not is_parallel(model):
+        """Under FSDP2: the whole on the main process, and nothing on the others."""
+        if not (is_parallel(model) and is_sharded_fully(model)):
             return super().get_state_dict(model, unwrap)
         return full_state_dict(model)
 
@@ -205,7 +209,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         if is_parallel(model) and safe_serialization:
             limit = accelerate.utils.convert_file_size_to_int(max_shard_size)
-            save_pretrained(model, save_directory, max_shard_bytes=limit)
+            save_model(model, save_directory, max_shard_bytes=limit)
         else:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
 
@@ -243,31 +247,27 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("map_location", "cpu")  # The whole model may not fit on a device.
-        if self._parallel():
-            if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
-                own = numbered(Path(self.project_dir, "checkpoints"), "checkpoint_")
-                input_dir = next(reversed(self._layout().from_everyone(own)[0]), None)
-            if input_dir is not None:
-                input_dir = str(ready_to_load(os.path.expanduser(input_dir), self._layout()))
-        found: list[str] = []
-
-        def before_loading(models: list[Any], folder: str) -> None:
-            found.append(folder)
-            models[:] = [_loader(model) if is_parallel(model) else model for model in models]
-
-        watching = self.register_load_state_pre_hook(before_loading)
-        with watching, self._withholding_optimizers() as optimizers:
+        if not self._parallel():
             super().load_state(input_dir, *args, **kwargs)
+            return
+        if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
+            own = numbered(Path(self.project_dir, "checkpoints"), "checkpoint_")
+            input_dir = next(reversed(self._layout().from_everyone(own)[0]), None)
+        if input_dir is None:
+            raise ValueError("No input_dir provided, and there is no numbered checkpoint.")
+        folder = ready_to_load(os.path.expanduser(input_dir), self._layout())
+        is_stock = (folder / "optimizer.bin").exists()
+        withholding = contextlib.nullcontext([]) if is_stock else self._withholding_optimizers()
+        with self.register_load_state_pre_hook(_as_loaders), withholding as optimizers:
+            super().load_state(str(folder), *args, **kwargs)
         if optimizers:
-            folder = Path(found[0], OPTIMIZER_STATE)
-            load_optimizers(_joined(prepared_models(self)), optimizers, folder)
+            load_optimizers(_joined(prepared_models(self)), optimizers, folder / OPTIMIZER_STATE)
 
     @contextlib.contextmanager
     def _withholding_optimizers(self) -> Iterator[list[Any]]:
-        """accelerate would store the main process's state for all."""
+        """accelerate would gather their state, and each rank would load all of it."""
         listed = prepared_optimizers(self)
-        withheld = list(listed) if self._parallel() else []
-        del listed[: len(withheld)]
+        withheld, listed[:] = list(listed), []
         try:
             yield [plain_optimizer(optimizer) for optimizer in withheld]
         finally:
@@ -289,9 +289,12 @@ def needs_a_shared_folder(label: str) -> Exception:
     )
 
 
-def _loader(model: nn.Module) -> Any:
-    """safetensors looks through a model's state for ties, and fails on FSDP2's shards."""
-    return SimpleNamespace(state_dict=dict, load_state_dict=unwrapped(model).load_state_dict)
+def _as_loaders(models: list[Any], _: str) -> None:
+    """safetensors looks through a model's state for ties, which would gather all of it."""
+    for at, model in enumerate(models):
+        if is_parallel(model):
+            load = unwrapped(model).load_state_dict
+            models[at] = SimpleNamespace(state_dict=dict, load_state_dict=load)
 
 
 def _joined(models: list[nn.Module]) -> nn.Module:

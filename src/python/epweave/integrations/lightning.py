@@ -14,22 +14,31 @@ from typing import Any
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from .._checkpoints.replacement import DRAFT, flush, replacing
-from .._checkpoints.state import full_state_dict
+from .._checkpoints.state import full_state_dict, on_cpu
 from .._compat.trainers import after_writes
 from .._errors import refusal
 from .._parallel_model import ParallelModel
 from .._ranks.layout import Layout
 from .._setup.plan import PlanSource
+from .._sharding.tensor import ShardedTensor
 from .._training.clipping import clip_grad_norm_
 from .._training.gradients import no_sync, reduce_gradients
 from .._training.joining import join
-from ._shared import OPTIMIZER_STATE, Rebalancer, Settings, load_optimizers, save_optimizers
+from ._buffers import BufferSync
+from ._shared import (
+    OPTIMIZER_STATE,
+    Rebalancer,
+    Settings,
+    is_sharded_fully,
+    load_optimizers,
+    save_optimizers,
+)
 
 __all__ = ["ExpertParallelStrategy"]
 
@@ -70,13 +79,13 @@ class ExpertParallelStrategy(DDPStrategy):
         self._settings = Settings(_LABEL, ep_size, plan, rebalance_every, bias_update_rate)
         self._rebalancer = Rebalancer(self._settings, self._in_training)
         self._is_deferred = False
-        self._joining = _Joining()
+        self._joining, self._buffers = _Joining(), _Broadcasting()
         self._loaded_from = Path()
 
     def setup(self, trainer: Any) -> None:
         self._settings.apply(self.lightning_module)
         if self._joining not in trainer.callbacks:
-            trainer.callbacks.insert(0, self._joining)
+            trainer.callbacks[:] = self._joining, *trainer.callbacks, self._buffers
         # Lightning clips through the precision plugin, whichever that is.
         self.precision_plugin.clip_grad_by_norm = self._clip
         if trainer.state.fn == "fit":
@@ -84,7 +93,7 @@ class ExpertParallelStrategy(DDPStrategy):
             for optimizer in self.optimizers:
                 self._rebalancer.watch(optimizer)
             return
-        # DDP's own would copy the first rank's experts over those of the others.
+        # DDP's own would gather all experts, to broadcast them.
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
@@ -95,6 +104,10 @@ class ExpertParallelStrategy(DDPStrategy):
 
     def configure_ddp(self) -> None:
         """A parallel model averages its own gradients."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._buffers.before_forward(self.lightning_module)
+        return super().training_step(*args, **kwargs)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -142,6 +155,8 @@ class ExpertParallelStrategy(DDPStrategy):
             checkpoint[_STATE_KEY] = str(Path(*folder.parts[-3:]))
         with layout.failing_together(f"saving {filepath}"):
             if self.is_global_zero:
+                # A callback may have added sharded tensors, as WeightAveraging does.
+                checkpoint = apply_to_collection(checkpoint, ShardedTensor, on_cpu)
                 self._write(checkpoint, Path(filepath), storage_options, earlier)
 
     def _write(self, checkpoint: Any, path: Path, options: Any, earlier: list[Path]) -> None:
@@ -183,6 +198,9 @@ class ExpertParallelStrategy(DDPStrategy):
         return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if _STATE_KEY not in checkpoint and any(checkpoint["optimizer_states"]):
+            super().load_optimizer_state_dict(checkpoint)  # A stock strategy wrote it.
+            return
         folder = self._loaded_from / checkpoint.get(_STATE_KEY, OPTIMIZER_STATE)
         load_optimizers(self.lightning_module, self.optimizers, folder)
 
@@ -190,6 +208,15 @@ class ExpertParallelStrategy(DDPStrategy):
 def _states_of(checkpoint: Any) -> Path:
     path = Path(checkpoint)
     return path.parent / OPTIMIZER_STATE / path.name
+
+
+class _Broadcasting(BufferSync, Callback):
+    """The last callback, since others may change buffers before DDP would send them."""
+
+    def on_validation_epoch_start(self, trainer: Any, module: Any) -> None:
+        self.broadcast(module)
+
+    on_test_epoch_start = on_predict_epoch_start = on_validation_epoch_start
 
 
 class _Joining(Callback):
@@ -209,7 +236,7 @@ class _Joining(Callback):
             self._open.enter_context(join(self._module))
 
     def _enter(self, trainer: Any, module: Any) -> None:
-        if not any(isinstance(part, FSDPModule) for part in module.modules()):
+        if not is_sharded_fully(module):
             self._open.enter_context(join(module))
             self._module = module
 

@@ -31,7 +31,14 @@ from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.start import ensure_ranks
 from .._setup.plan import PlanSource
-from ._shared import OPTIMIZER_STATE, Settings, load_optimizers, numbered, save_optimizers
+from ._shared import (
+    OPTIMIZER_STATE,
+    Settings,
+    load_optimizers,
+    numbered,
+    save_model,
+    save_optimizers,
+)
 from ._trl import send_whole_weights
 from .accelerate import Accelerator, needs_a_shared_folder, plain_optimizer
 
@@ -72,11 +79,6 @@ class TrainerMixin:
         )
         with loading_sharded(self._arrange_loading):  # TRL takes models by name.
             super().__init__(*args, **kwargs)
-        callbacks = self.callback_handler.callbacks
-        callbacks[:] = [
-            _AgreeOnPreemption(each) if getattr(each, "jit_manager", None) else each
-            for each in callbacks
-        ]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -121,17 +123,10 @@ class TrainerMixin:
         return model
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        reference: Any = getattr(self, "ref_model", None)
-        is_followed = reference is not None and getattr(self.args, "sync_ref_model", False)
-        if is_followed and (
-            self._settings.rebalance_every or _placements(reference) != _placements(self.model)
-        ):
-            raise refusal(
-                self._settings.label,
-                "sync_ref_model mixes weights rank by rank, and the two models place their "
-                "experts differently",
-                "Give the trainer the model's plan too, and leave out rebalance_every",
-            )
+        callbacks = self.callback_handler.callbacks
+        for at, each in enumerate(callbacks):
+            if getattr(each, "jit_manager", None) and not isinstance(each, _AgreeOnPreemption):
+                callbacks[at] = _AgreeOnPreemption(each)
         if self.args.save_strategy != "no":  # Fails now if the ranks do not share the folder.
             with drafting(Path(self.args.output_dir, f"{_PREFIX}0"), _layout(self)):
                 pass
@@ -147,26 +142,26 @@ class TrainerMixin:
         return str(ready_to_load(given, layout)) if given else None
 
     def save_model(self, output_dir: str | None = None, **options: Any) -> None:
-        """Writes a folder that stock transformers, or PEFT, loads. Every rank calls this."""
+        """Writes a folder that stock transformers, or PEFT, loads."""
         trainer: Any = self
         folder = Path(output_dir or self.args.output_dir)
-        save_pretrained(self.model, folder)
-        processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-        with _layout(self).failing_together(f"saving {folder}"):
+        is_checkpoint = self._draft is not None  # Otherwise the first rank may be here alone.
+        together = _layout(self).failing_together(f"saving {folder}")
+        with together if is_checkpoint else contextlib.nullcontext():
             if self.args.should_save:
+                folder.mkdir(parents=True, exist_ok=True)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+                if (processor := trainer.processing_class) is None:
+                    processor = getattr(trainer.data_collator, "tokenizer", None)
                 if processor is not None:
                     processor.save_pretrained(str(folder))
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        (save_pretrained if is_checkpoint else save_model)(self.model, folder)
         if self.args.push_to_hub and not private.is_trainers_own_call(options):
             trainer.push_to_hub(commit_message="Model save")
 
 
 def _layout(trainer: Any) -> Layout:
     return ParallelModel.of(trainer.model).layout
-
-
-def _placements(model: nn.Module) -> list[Any]:
-    return [expert_set.placement for expert_set in ParallelModel.of(model).sets]
 
 
 def _stock_steps(trainer: Any) -> private.StockSteps:
@@ -229,9 +224,11 @@ def _load_optimizer(trainer: Any, folder: str | None) -> None:
     names = OPTIMIZER_STATE, OPTIMIZER_NAME, SCHEDULER_NAME
     if folder is None or not any(Path(folder, name).exists() for name in names):
         return  # It was written with save_only_model.
-    load_optimizers(
-        trainer.model, [plain_optimizer(trainer.optimizer)], Path(folder, OPTIMIZER_STATE)
-    )
+    optimizer = plain_optimizer(trainer.optimizer)
+    if (stock := Path(folder, OPTIMIZER_NAME)).exists():  # It is whole, so not for the device.
+        optimizer.load_state_dict(torch.load(stock, "cpu", weights_only=True, mmap=True))
+    else:
+        load_optimizers(trainer.model, [optimizer], Path(folder, OPTIMIZER_STATE))
     state = torch.load(Path(folder, SCHEDULER_NAME), weights_only=True)
     trainer.lr_scheduler.load_state_dict(state)
 
