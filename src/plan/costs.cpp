@@ -150,7 +150,6 @@ std::vector<double> share_weights(const ModelSizes& model, const std::vector<std
       if (placements[i].owners[e] != fullest || sized.expert_bytes[e] == 0) continue;
       ExpertShare& share = shares[sized.layer];
       share.bytes += real(sized.expert_bytes[e]);
-      if (sized.is_stacked) share.stacked_bytes += real(sized.expert_bytes[e]);
       share.adapted_width += sized.adapted_width;
     }
   }
@@ -162,10 +161,9 @@ std::vector<double> share_weights(const ModelSizes& model, const std::vector<std
 double ring_bytes(const ModelSizes& model, const Workload& workload, const Holding& own,
                   bool is_sharded) {
   const double narrowing = compute_bytes(model, workload) / real(model.element_bytes);
-  const double gathered = is_sharded ? (own.plain * narrowing) + own.quantised : 0;
+  const double gathered = is_sharded ? own.plain * narrowing : 0;
   if (workload.inference) return gathered;
-  const int gatherings = own.reference > 0 ? 3 : 2;
-  return (gatherings * gathered) + ((is_sharded ? 1 : 2) * own.trained);
+  return ((1 + own.copies) * gathered) + ((is_sharded ? 1 : 2) * own.trained);
 }
 
 Holding all_dense(const ModelSizes& model, const Workload& workload) {
@@ -200,14 +198,13 @@ Costs estimate_costs(const ModelSizes& model, const ParallelDims& dims, const Wo
     adapted_width += sized.adapted_width * real(sized.runs[0]);
   }
   const Holding all_experts = holding_of(model, workload, expert_bytes, adapted_width, true);
-  const double held_of_a_byte =
-      (all_experts.plain + all_experts.quantised + all_experts.reference) /
-      std::max(expert_bytes, 1.0);
 
   Costs costs;
   costs.dims = dims;
   costs.is_sharded = workload.shard_dense;
   const std::int64_t replicas = dims.stage_size() / dims.ep;
+  const double held_of_a_byte =
+      all_experts.held(workload.shard_experts ? replicas : 1) / std::max(expert_bytes, 1.0);
   for (std::int64_t stage = 0; stage < dims.pp; ++stage) {
     const std::vector<double> experts =
         share_weights(model, blocks_by_stage[stage], placements, dims.ep, shares);
@@ -216,8 +213,7 @@ Costs estimate_costs(const ModelSizes& model, const ParallelDims& dims, const Wo
     costs.memory = memory;
     costs.weights_by_rank.clear();
     for (const double most = std::ranges::max(experts); const double bytes : experts) {
-      const double fewer =
-          (most - bytes) * held_of_a_byte / real(workload.shard_experts ? replicas : 1);
+      const double fewer = (most - bytes) * held_of_a_byte;
       costs.weights_by_rank.push_back(whole_bytes(memory.most.weights - fewer));
     }
   }

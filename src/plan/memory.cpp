@@ -44,7 +44,7 @@ struct Unit {
   double sharded = 0;  // The whole of those weights that FSDP2 manages.
   double reduced = 0;  // The part of that which has gradients.
   double cast = 0;     // Autocast's copies of the others.
-  double working = 0;  // Copies of the experts that live only while the layer runs.
+  double working = 0;  // The dequantised experts, which live only while the layer runs.
   double kept = 0;     // For the backward pass, if nothing is recomputed.
   double input = 0;
   double passing = 0;
@@ -120,7 +120,7 @@ class Step {
 
   void add_weights(const Holding& own, bool is_sharded, std::int64_t shards, Unit& unit) const {
     const double parts = is_sharded ? as_double(shards) : 1;
-    unit.held += (own.plain + own.quantised + own.reference) / parts;
+    unit.held += own.held(is_sharded ? shards : 1);
     unit.trained += own.trained / parts;
     unit.trained_count += own.trained_count / parts;
     if (is_sharded) unit.sharded += own.plain;
@@ -158,12 +158,15 @@ class Step {
     unit.passing = std::max({dense, attention, experts.passing + experts.buffers}) +
                    unit.input * (workload_.inference ? 3 : 1);
     if (workload_.lora_rank > 0 && bytes_ < wide) unit.kept += tokens_ * widths.inputs * wide;
-    if (!workload_.expert_format.empty()) {
+    // The experts' factors are copied into the layout of a grouped product.
+    const double factors = experts.adapted_width * as_double(workload_.lora_rank) * bytes_;
+    if (workload_.expert_format.empty()) {
+      unit.kept += factors;
+    } else {
+      // Quantised experts keep only the rows that arrive, and run again in the backward pass.
       unit.working = experts.bytes * narrowing_;
-    } else if (workload_.lora_rank > 0) {
-      // PEFT adds an adapter to a stacked weight. The sum is kept, and gets a gradient.
-      unit.working = experts.stacked_bytes;
-      unit.kept += experts.stacked_bytes;
+      unit.kept += experts.buffers / 2 - experts.kept;
+      if (!workload_.inference) unit.passing += experts.kept + factors;
     }
     return unit;
   }
@@ -308,7 +311,7 @@ Holding holding_of(const ModelSizes& model, const Workload& workload, double byt
     own.plain += own.trained;
     return own;
   }
-  if (workload.reference_model) own.reference = own.plain + own.quantised;
+  if (workload.reference_model) own.copies = 2;
   own.trained = own.plain;
   own.trained_count = own.plain / each;
   return own;
@@ -329,7 +332,10 @@ void add_activations(const ModelSizes& model, const SizedBlock& sized, const Wor
   // cast back.
   const bool is_widened = bytes < kFloatBytes && !workload.inference;
   const double widened = is_widened ? width * (2 * kFloatBytes - bytes) : 0;
-  share.passing = std::max(share.passing, rows * (bytes * passing + widened));
+  // An adapter's product lies beside the weight's own. The widest is that of gate and up together.
+  const double adapted =
+      workload.lora_rank > 0 ? std::max(0.0, sized.adapted_width - 2 * width) * 2 / 3 : 0;
+  share.passing = std::max(share.passing, rows * (bytes * (passing + adapted) + widened));
 }
 
 StageMemory stage_memory(const ModelSizes& model, const ParallelDims& dims,

@@ -28,21 +28,25 @@ struct Memory {
 
 // What a layout gives one rank of a layer's routed experts.
 struct ExpertShare {
-  double bytes = 0;          // Before they are quantised, or sharded over replicas.
-  double stacked_bytes = 0;  // The part of that which is not in a list of modules.
+  double bytes = 0;  // Before they are quantised, or sharded over replicas.
   double adapted_width = 0;
   double kept = 0;     // Bytes kept for the backward pass.
   double passing = 0;  // The most that is live besides, while the block runs.
   double buffers = 0;  // What the exchange sends and receives.
 };
 
-// What becomes of some of a model's weights under a workload. All but the count are bytes.
+// What becomes of some of a model's weights under a workload. Sizes are in bytes.
 struct Holding {
   double plain = 0;      // The weights themselves and their adapters.
   double quantised = 0;  // In place of the weights themselves.
-  double reference = 0;
-  double trained = 0;  // The part of `plain` that has gradients.
+  double copies = 1;     // Two with a reference model.
+  double trained = 0;    // The part of `plain` that has gradients.
   double trained_count = 0;
+
+  // FSDP2 leaves quantised weights whole.
+  [[nodiscard]] double held(std::int64_t shards) const {
+    return copies * (plain / static_cast<double>(shards) + quantised);
+  }
 };
 
 Holding holding_of(const ModelSizes& model, const Workload& workload, double bytes,

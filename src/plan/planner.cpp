@@ -89,11 +89,9 @@ class Search {
   // time that is not counted, so the least that fits is best.
   void widen(Planning& planning) {
     Workload sharded = workload_;
-    sharded.shard_dense = true;
-    sharded.shard_experts = workload_.expert_format.empty();
+    sharded.shard_dense = sharded.shard_experts = true;
     const bool may_shard =
-        !workload_.inference &&
-        (!workload_.shard_dense || sharded.shard_experts != workload_.shard_experts);
+        !workload_.inference && !(workload_.shard_dense && workload_.shard_experts);
     const auto fits_sharded = [&](const std::vector<ParallelDims>& layouts) {
       planning.needs_sharding = may_shard && adopt(layouts, sharded, planning);
       return planning.needs_sharding;

@@ -131,7 +131,7 @@ std::string notes(const Planning& planning, const ModelSizes& model) {
   if (std::ranges::any_of(model.layers, &SizedLayer::is_recurrent)) {
     text += "Layers with convolutions are counted by their projections, without their own state.\n";
   }
-  if (planning.needs_sharding) text += concat("It ", sharding_text(planning), ".\n");
+  if (planning.needs_sharding) text += concat("It ", kOnlySharded, ".\n");
   if (planning.is_searched) text += "Nothing fits with less tensor or pipeline parallelism.\n";
   if (!workload.inference && plan.dims.tp * plan.dims.pp > 1) {
     text += "The trainers run neither tp nor pp, so this takes a training loop of your own.\n";
@@ -198,12 +198,6 @@ std::string planning_text(const Planning& planning, const ModelSizes& model, boo
                    plan.boundaries.size(), " blocks)\n");
   }
   return concat(text, '\n', table(planning), '\n', notes(planning, model));
-}
-
-std::string sharding_text(const Planning& planning) {
-  return concat("fits only with --shard-dense",
-                planning.workload.shard_experts ? " --shard-experts" : "",
-                ", so train with FSDP2 or epweave.fully_shard");
 }
 
 std::string shortfall_text(const Planning& planning) {

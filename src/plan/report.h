@@ -13,9 +13,8 @@ namespace epweave {
 std::string planning_text(const Planning& planning, const ModelSizes& model, bool names_are_real);
 // Why the plan does not fit.
 std::string shortfall_text(const Planning& planning);
-
-// "fits only with ...", for a plan that needs sharding.
-std::string sharding_text(const Planning& planning);
+inline constexpr std::string_view kOnlySharded =
+    "fits only with --shard-dense --shard-experts, so train with FSDP2 or epweave.fully_shard";
 
 std::string format_bytes(std::int64_t bytes);
 // "80GiB", "1.5 TB" or a plain number of bytes.

@@ -239,7 +239,6 @@ class Sizer {
                            runs[0] == 0 ? "" : ": the block's sets of experts differ"));
       }
       sized.runs = runs;
-      sized.is_stacked = !is_listed;
       sized.block.experts.push_back(attribute);
       // A set that is one linear map, of (experts, out, in), changes the width of its rows.
       const bool is_linear = !is_listed && block.experts.size() > 1 && weights.size() == 1 &&

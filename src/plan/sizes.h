@@ -19,7 +19,6 @@ struct SizedBlock {
   double inner_width = 0;  // What an expert keeps of a row between its projections.
   // The rows and columns of one expert's matrices, added up. An adapter has its rank times as many.
   double adapted_width = 0;
-  bool is_stacked = false;
   std::int64_t layer = 0;
 };
 

@@ -29,10 +29,16 @@ class _LiveTensors(TorchDispatchMode):
 
     def see(self, values):
         for value in values:
-            tensor = value.memory.local if isinstance(value, ShardedTensor) else value
-            tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
-                self.count(tensor.untyped_storage())
+            if isinstance(value, ShardedTensor):
+                self.see([value.memory.stored])
+            elif isinstance(value, DTensor):
+                self.see([value._local_tensor])
+            elif isinstance(value, tuple):  # The pieces of a quantised weight.
+                self.see(value)
+            elif hasattr(value, "absmax"):  # Their scales.
+                self.see([value.absmax])
+            elif type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta:
+                self.count(value.untyped_storage())
 
     def count(self, storage):
         key = id(storage)

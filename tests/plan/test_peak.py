@@ -40,7 +40,10 @@ def _measure(folder, plan):
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    model = epweave.parallelize(model.float() if workload["mixed_precision"] else model, plan=plan)
+    if workload["quantize_experts"]:
+        model = _with_four_bit_experts(model, folder / "saved", plan)
+    else:
+        epweave.parallelize(model.float() if workload["mixed_precision"] else model, plan=plan)
     reference = None
     if workload["reference_model"]:
         reference = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
@@ -57,6 +60,17 @@ def _measure(folder, plan):
     moments = [tensor for own in state.values() for tensor in own.values()]
     both = torch.nn.ModuleList([model, reference])
     return peak_of(lambda: step(ids), [*both.parameters(), *both.buffers(), *moments])
+
+
+def _with_four_bit_experts(model, folder, plan):
+    import transformers
+
+    model.save_pretrained(folder)
+    dist.barrier()
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=[".*self_attn.*", "lm_head"]
+    )
+    return epweave.from_pretrained(type(model), folder, plan=plan, quantization_config=settings)
 
 
 def _with_adapters(model, rank):
@@ -151,6 +165,10 @@ def test_inference(check, family):
         ("qwen3_moe", "--tokens 512 --lora-rank 16", {"dtype": "bfloat16"}),
         ("deepseek_v3", "--tokens 512 --lora-rank 8 --recompute full", {"dtype": "bfloat16"}),
         ("gpt_oss", f"--tokens 256 --lora-rank 8 {_SHARDED}", {}),
+        ("mixtral", "--tokens 128 --lora-rank 8 --quantize-experts", {"intermediate_size": 512}),
+        ("qwen3_moe", "--tokens 512 --lora-rank 8 --quantize-experts --recompute full", {}),
+        ("qwen3_moe", "--tokens 512 --lora-rank 8 --quantize-experts", {"dtype": "bfloat16"}),
+        ("mixtral", "--tokens 128 --inference --quantize-experts", {"intermediate_size": 512}),
     ],
     ids=str,
 )

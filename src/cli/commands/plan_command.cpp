@@ -144,8 +144,7 @@ int run_plan(PlanFlags flags, const std::vector<std::string>& operands) {
   if (!flags.json) Console(stdout).write(planning_text(planning, model.sizes, model.has_source));
   if (flags.json && planning.needs_sharding) {
     print_message(
-        "",
-        {Severity::kWarning, codes::kDoesNotFit, {}, {}, "the model " + sharding_text(planning)});
+        "", {Severity::kWarning, codes::kDoesNotFit, {}, {}, concat("the model ", kOnlySharded)});
   }
   if (planning.ranking[0].fits == false) {
     print_message("", {layout.ep ? Severity::kWarning : Severity::kError,
