@@ -102,6 +102,20 @@ def test_the_experts_are_at_most_eight_frames_below_the_wrapper(two_ranks, case)
     assert max(two_ranks.run(_depth, case)) <= 8
 
 
+def _lists_once():
+    model = warmed_up("Loop")
+    weights = model[1]._ep_boundary.sets[model[1].experts].weights
+    before = weights.held()
+    assert len(nn.ModuleList(model)[:1]) == 1
+    assert weights.held() is before
+    model[1].experts[0] = model[1].experts[0]
+    assert weights.held() is not before
+
+
+def test_slicing_a_list_of_layers_does_not_make_the_runtime_list_the_weights_again(two_ranks):
+    two_ranks.run(_lists_once)
+
+
 def _sizes_while_decoding(case):
     model, rank = build(case), dist.get_rank()
     reference = copy.deepcopy(model)

@@ -243,7 +243,7 @@ class StackedSet(ExpertSet):
         args, kwargs = args_and_kwargs(call)
         with self._kernel_for(tensors), weights.borrowed(lent) if lent else weights.opened():
             factored = self._to_factor(exchange, call)
-            with weights.factored(factored):
+            with weights.factored(factored) if factored else contextlib.nullcontext():
                 output = weights.sparingly(weights.run, weights.factored, factored)(*args, **kwargs)
         self._check_output(signature, output, versions)
         if not lent:

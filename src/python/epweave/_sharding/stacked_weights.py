@@ -32,6 +32,8 @@ _WEIGHTS = "_ep_weights"  # On the user's module.
 
 
 class StackedWeights(Weights):
+    _wrapped: tuple[Any, list[tuple[str, str, Any]]] = None, []
+
     def __init__(self, module: nn.Module, label: str, only: Collection[str] | None = None) -> None:
         """`only` names the stacked tensors, where they are known."""
         self.module = module  # What the block calls: the user's module, or a wrapper of it.
@@ -127,6 +129,12 @@ class StackedWeights(Weights):
             if adapters.wraps_a_weight(module) and plain + module.parameter_name in self.stacked:
                 yield plain + module.parameter_name, path, module
 
+    def _known_wrappers(self) -> list[tuple[str, str, Any]]:
+        """Found again only when the weights are listed again."""
+        if self._wrapped[0] is not (held := self.held()):
+            self._wrapped = held, list(self._wrappers())
+        return self._wrapped[1]
+
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the module, hooks and all."""
         return self.module(*args, **kwargs)
@@ -165,20 +173,21 @@ class StackedWeights(Weights):
     def _resized(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.recounted(self.module, self.local))
-            for name, _, wrapper in self._wrappers():
+            for name, _, wrapper in self._known_wrappers():
                 shape = self.stacked[name][0]
                 stack.enter_context(adapters.resized(wrapper, shape, self._length(name)))
             yield
 
     def with_factors(self) -> tuple[str, ...]:
         """The open stacks whose adapters could be applied to the rows."""
-        return tuple(name for name, _, w in self._wrappers() if adapters.has_factors_for_rows(w))
+        wrappers = self._known_wrappers()
+        return tuple(name for name, _, each in wrappers if adapters.has_factors_for_rows(each))
 
     @contextlib.contextmanager
     def factored(self, names: Collection[str]) -> Iterator[None]:
         """As `opened`, with that done for these in place of PEFT's merging."""
         with self.opened(), contextlib.ExitStack() as stack:
-            for name, _, wrapper in self._wrappers() if names else ():
+            for name, _, wrapper in self._known_wrappers():
                 if name in names and adapters.has_factors_for_rows(wrapper):
                     stack.enter_context(adapters.on_the_rows(wrapper))
             yield

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -76,6 +77,7 @@ Lent = Mapping[int, Sequence[Tensor]]  # By expert.
 
 class Weights(abc.ABC):
     changes: ClassVar[int] = 0  # Counts the modules and parameters that the process registers.
+    lists: ClassVar[weakref.WeakSet[nn.Module]] = weakref.WeakSet()  # Those within any set.
 
     module: nn.Module
     label: str
@@ -92,6 +94,9 @@ class Weights(abc.ABC):
     _is_open = False
     _is_decoded = False  # What was last opened is a copy of quantised weights.
     _plain: tuple[Any, int] = (), 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _listed_at=-1)  # A copy has other lists.
 
     @abc.abstractmethod
     def shards(self) -> Iterator[LocalShard]:
@@ -129,6 +134,7 @@ class Weights(abc.ABC):
         """What all experts have, or what belongs to one outright."""
         if self._listed_at != Weights.changes and not self._is_open:
             self._held, self._by_expert, self._listed_at = [], {}, Weights.changes
+            Weights.lists.update(m for m in self.module.modules() if type(m) is nn.ModuleList)
             known: dict[Any, Partition] = {}
             for shard in (*self.shards(), *self.sliced_buffers()):
                 key = shard[3:6] if shard.full_shape else self.placement.owners[shard.experts[0]]

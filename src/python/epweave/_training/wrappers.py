@@ -89,7 +89,8 @@ def _watch_registrations() -> None:
 
 
 def _on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    Weights.changes += 1
+    # Models slice their list of layers in every pass, which fills a new one.
+    Weights.changes += type(parent) is not nn.ModuleList or parent in Weights.lists
     if child is None:
         return
     follow_adapters(parent, name, child)
