@@ -214,3 +214,17 @@ def _count_in_the_block():
 
 def test_a_block_reads_the_true_count_from_the_wrapper(two):
     two.run(_count_in_the_block)
+
+
+def _beside_a_merged_model():
+    from epweave._training.gradients import GradientSync
+
+    earlier, model = (epweave.parallelize(_base("listed")) for _ in range(2))
+    ids = set(map(id, model.parameters()))
+    # As when its adapters have been freed, and a new parameter lies where one of them did.
+    GradientSync.all_in(earlier)[0].parameter_ids.add(min(ids))
+    assert GradientSync.holding(ids) == GradientSync.all_in(model)
+
+
+def test_a_step_does_not_take_another_models_freed_adapters_for_its_own(two):
+    two.run(_beside_a_merged_model)
