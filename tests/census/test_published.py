@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -327,3 +329,35 @@ def _fully_sharded(folder):
 
 def test_converters_and_new_heads_under_fully_shard(unedited, tmp_path):
     unedited("5.17").run(_fully_sharded, tmp_path)
+
+
+def _listed_in_four_bits(folder):
+    """transformers 4 quantises these experts itself, since they are linear layers."""
+    import transformers
+
+    from epweave._sharding.packed import Packed
+
+    cls = type(reference := _model("qwen3_moe"))
+    _stock_save(reference, folder)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    stock = cls.from_pretrained(folder, quantization_config=settings)
+    model = quietly(cls, folder, quantization_config=settings)
+    assert all(map(is_packed, epweave.expert_parameters(model)))
+    copies, decoded, ids = [], Packed.decoded, torch.arange(12)[None]
+
+    def watched(packed):
+        copies.append(weakref.ref((part := decoded(packed)).untyped_storage()))
+        return part
+
+    for each in (stock, model, model):
+        each.zero_grad()
+        with mock.patch.object(Packed, "decoded", watched):
+            loss = each(ids, labels=ids).loss
+        assert not any(copy() is not None for copy in copies)
+        loss.backward()
+    assert copies
+    torch.testing.assert_close(*(m.get_input_embeddings().weight.grad for m in (model, stock)))
+
+
+def test_listed_experts_in_four_bits(release, tmp_path):
+    release("4.57").ranks.run(_listed_in_four_bits, tmp_path)

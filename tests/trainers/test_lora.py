@@ -224,6 +224,9 @@ def _beside_a_merged_model():
     # As when its adapters have been freed, and a new parameter lies where one of them did.
     GradientSync.all_in(earlier)[0].parameter_ids.add(min(ids))
     assert GradientSync.holding(ids) == GradientSync.all_in(model)
+    other = torch.nn.Parameter(torch.zeros(1))
+    GradientSync.all_in(earlier)[0].parameter_ids.add(id(other))
+    assert GradientSync.holding({id(other)}) == []
 
 
 def test_a_step_does_not_take_another_models_freed_adapters_for_its_own(two):

@@ -122,6 +122,30 @@ def test_a_script_of_trl(two, tmp_path, method, settings):
     two.run(_script_of_trl, tmp_path, method, settings)
 
 
+def _in_four_bits(folder):
+    """transformers would not quantise these experts, so the run is compared with its resumption."""
+    import datasets
+
+    from epweave._sharding.store import Memory
+
+    def keeps(memory):
+        assert isinstance(memory.stored, torch.Tensor), "a quantised weight is written to"
+
+    with (
+        mock.patch.object(datasets.config, "HF_DATASETS_CACHE", folder / "cache"),
+        mock.patch.object(Memory, "unpack", keeps),
+    ):
+        words = _configured(folder, "sft", LORA | {"load_in_4bit": True})
+        _python(*words, folder / "stock", ours=True)
+        resume = "--resume_from_checkpoint", folder / "stock/checkpoint-2"
+        _python(*words, folder / "resumed", *resume, ours=True)
+    _assert_alike(folder, "resumed")
+
+
+def test_qlora_resumes_and_stays_quantised(two, tmp_path):
+    two.run(_in_four_bits, tmp_path)
+
+
 LOOP = """
 import os, sys
 assert "torch" not in sys.modules and sys.argv[2:] == ["-m", "--ep-size", "--help"]

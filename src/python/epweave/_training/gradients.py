@@ -100,10 +100,11 @@ class GradientSync:
     def holding(cls, parameters: set[int]) -> list[GradientSync]:
         """Those of the models that have any of these parameters, in one order on all ranks."""
         syncs = sorted(_syncs, key=lambda sync: sync._number)
-        known = [sync for sync in syncs if not parameters.isdisjoint(sync.parameter_ids)]
-        if len(known) != 1 or not parameters <= known[0].parameter_ids:
-            # Since the last pass, parameters may have been added, or freed and their ids reused.
-            for sync in syncs:
+        # Since its last forward pass, a model may have got parameters, or freed some whose ids
+        # others have now.
+        are_known = any(parameters <= sync.parameter_ids for sync in syncs)
+        for sync in syncs:
+            if not are_known or not parameters.isdisjoint(sync.parameter_ids):
                 sync.parameter_ids = set(map(id, shared_parameters(sync.model).values()))
         return [sync for sync in syncs if not parameters.isdisjoint(sync.parameter_ids)]
 
