@@ -147,7 +147,7 @@ def _options(folder):
         model = quietly(type(reference), folder, device_map=device_map, **habitual)
         assert model.device.type == "cpu"
     config = copy.deepcopy(reference.config)
-    config.quantization_config = {"quant_method": "fp8"}
+    config.quantization_config = {"quant_method": "gptq"}
     with refused(match="the checkpoint is quantised"):
         quietly(type(reference), folder, config=config)
     return model.score.weight.tolist()

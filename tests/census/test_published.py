@@ -340,7 +340,7 @@ def _listed_in_four_bits(folder):
     cls = type(reference := _model("qwen3_moe"))
     _stock_save(reference, folder)
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
-    stock = cls.from_pretrained(folder, quantization_config=settings)
+    stock = cls.from_pretrained(folder, quantization_config=settings, dtype=torch.float32)
     model = quietly(cls, folder, quantization_config=settings)
     assert all(map(is_packed, epweave.expert_parameters(model)))
     copies, decoded, ids = [], Packed.decoded, torch.arange(12)[None]

@@ -209,6 +209,14 @@ def drop_hooks(module: nn.Module) -> None:
 
 
 @defined_in("torch.nn.modules.module")
+def drop_call_hooks_from(module: nn.Module, package: str) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(table.items()):
+            if str(getattr(hook, "__module__", "")).partition(".")[0] == package:
+                del table[key]
+
+
+@defined_in("torch.nn.modules.module")
 def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     module._register_state_dict_hook(hook)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._probes.grouped import most_alike, runs_together
 from .._routing.grouped import run_together
+from .._sharding.local import is_quantized
 from .._sharding.weights import Weights
 from .headers import CallSettings
 
@@ -66,4 +67,6 @@ class Grouping:
             alike = most_alike(weights)
             size = sum(entry.tensor.numel() for e in alike[:1] for entry, _ in weights.held(e))
             self._found_for, self._weights = now, max(size, 1)
-            self._alike = set(alike) if size <= _MOST_WEIGHTS else set()
+            # Autograd would keep the dequantised weights of a group.
+            is_plain = not any(is_quantized(entry.tensor) for entry, _ in weights.held())
+            self._alike = set(alike) if size <= _MOST_WEIGHTS and is_plain else set()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._compat.torch import drop_call_hooks_from
 from .._errors import refusal
 from .._parallel_model import ParallelModel
 from .._ranks.layout import Layout
@@ -75,6 +76,7 @@ def keeping_four_bits(model: nn.Module, layout: Layout) -> Iterator[None]:
                 shards = shards or ParallelModel.of(model).local_shards()
                 pieces = _cut(codes.data, step.quant_state, shards[id(weight)].experts)
                 pack_in_place(weight, pieces, codes.device)
+                drop_call_hooks_from(module, "bitsandbytes")  # They cached the whole stack.
             else:
                 setattr(module, name, codes)
                 parametrize.register_parametrization(module, name, step, unsafe=True)
