@@ -23,7 +23,8 @@ def leave_caches_uncompiled(model: nn.Module) -> None:
         return
     state, has_block = vars(model), any("_ep_boundary" in vars(each) for each in model.modules())
     if isinstance(state.get("layer_idx"), int) and not has_block and "forward" not in state:
-        state["forward"] = MethodType(_forward_of(type(model), caches.Cache), model)
+        cls: Any = type(model)
+        state["forward"] = MethodType(_forward_of(cls, caches.Cache), model)
     for child in model.children():
         leave_caches_uncompiled(child)
 
