@@ -5,10 +5,6 @@ class ExpertParallelError(RuntimeError):
     """Something that cannot run expert-parallel. The message gives the cause and the remedy."""
 
 
-class RemoteAttributeError(ExpertParallelError, AttributeError):
-    """Also an AttributeError, so that code which probes with `hasattr` still works."""
-
-
 class NoExpertsError(ExpertParallelError):
     """No experts were found, as against found and refused. It may simply be a dense model."""
 

@@ -23,6 +23,7 @@ from .._setup.base_values import note_base_values
 from .._setup.in_memory import rewritten_in_memory
 from .._setup.parallelize import apply, arrange, place_evenly
 from .._setup.plan import PlanSource
+from .._setup.ties import check_ties_between_stages
 from .._training.fully_shard import fully_shard as shard_fully
 from . import hub, keywords, pretrained
 from .building import Blueprint
@@ -107,6 +108,7 @@ def from_pretrained(
             quantize_dense(model, four_bits)
         if experts is not None:  # Last, so that the dense layers have shrunk by then.
             experts.read(progress=progress)
+    check_ties_between_stages(model, layout)
     note_base_values(model)
     if adapter is not None:
         with layout.failing_together(_WHERE):

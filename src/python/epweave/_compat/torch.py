@@ -36,12 +36,6 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 @defined_in("torch._C")
-def plain_torch_function() -> Any:
-    """A `__torch_function__` by which a subclass's results are plain tensors."""
-    return torch._C._disabled_torch_function_impl
-
-
-@defined_in("torch._C")
 def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
     plain: contextlib.AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
     return plain
@@ -216,11 +210,6 @@ def drop_call_hooks_from(module: nn.Module, package: str) -> None:
                 del table[key]
 
 
-@defined_in("torch.nn.modules.module")
-def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> None:
-    module._register_state_dict_hook(hook)
-
-
 @defined_in("torch.nn.modules.dropout")
 def is_dropout(module: nn.Module) -> TypeGuard[nn.Dropout]:
     return isinstance(module, nn.modules.dropout._DropoutNd)
@@ -293,11 +282,6 @@ def mark_as_managed(module: nn.Module) -> None:
     registry.update(replicate=RegistryItem(), fully_shard=RegistryItem())
 
 
-@defined_in("torch.distributed.fsdp._fully_shard._fully_shard")
-def is_fsdp_managed(module: nn.Module) -> bool:
-    return bool(vars(module).get("_is_fsdp_managed_module"))
-
-
 @defined_in("torch.distributed.distributed_c10d")
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
@@ -307,3 +291,8 @@ def default_store() -> Any:
 def set_timeout(timeout: timedelta) -> None:
     """Of the default group."""
     torch.distributed.distributed_c10d._set_pg_timeout(timeout)
+
+
+def is_out_of_memory(error: object) -> bool:
+    is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)

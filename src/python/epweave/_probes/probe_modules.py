@@ -130,8 +130,3 @@ def without_side_effects(device: torch.device) -> Iterator[None]:
             stack.enter_context(context)
         with torch.no_grad(), _NoDropout():
             yield
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._compat.torch import is_out_of_memory
 from .._compat.transformers import copies_weights_for_each_row
 from .._routing import candidates
 from .._routing.routed import Routed
@@ -24,7 +25,7 @@ from .._routing.signature import Arguments, CallSignature, UnsupportedCallError,
 from .._sharding.stacked_weights import StackedWeights
 from .comparing import unmoved
 from .doubts import Doubt
-from .probe_modules import MOST_ELEMENTS, is_out_of_memory, without_side_effects
+from .probe_modules import MOST_ELEMENTS, without_side_effects
 from .safety import MustGather
 from .trial import Trial
 

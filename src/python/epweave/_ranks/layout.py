@@ -140,10 +140,13 @@ def _open(grid: Grid, timeout: timedelta | None) -> Layout:
         known[Server] = Server(own_group(everyone, _NEVER, "gloo"))
     server = known[Server]
     replicas = for_gradients(grid.replicas) if len(grid.replicas[0]) > 1 else None
+    across = None
+    if replicas is not None:
+        across = Channel(replicas, own_group(grid.replicas, timeout, "gloo"), server)
     layout = Layout(
         channel=open_channel(grid.experts, timeout, server),
         replicas=replicas,
-        across=replicas and Channel(replicas, own_group(grid.replicas, timeout, "gloo"), server),
+        across=across,
         data=for_gradients(grid.stages),
         tensor=open_channel(grid.tensor, timeout, server) if len(grid.tensor[0]) > 1 else None,
         batch=for_gradients(grid.batch),

@@ -8,9 +8,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-import torch
-
 from .._compat.subclass import thread_exceptions
+from .._compat.torch import is_out_of_memory
 from .._errors import ExpertParallelError, refusal
 from .frames import Header
 from .server import GONE, Server
@@ -73,7 +72,7 @@ def why_not_coming(server: Server) -> ExpertParallelError | None:
     waits = [wait for wait in list(server.waits) if wait.thread is main]
     error = thread_exceptions().get(main.ident or 0)
     error = error[1] if isinstance(error, tuple) else error  # Before Python 3.12.
-    is_failure = isinstance(error, torch.OutOfMemoryError | MemoryError | ExpertParallelError)
+    is_failure = is_out_of_memory(error) or isinstance(error, ExpertParallelError)
     in_own = in_collective and not waits  # A collective of the script's, such as a save's.
     if any(wait.header.stage == WORLD for wait in waits) or (is_failure and in_own):
         after = f", after {type(error).__name__}: {error}" if is_failure else ""
