@@ -18,7 +18,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 import lib
 from lib import *
 
-H, E = 8, 4
+H, E, STEPS = 8, 4, 2
 <top>
 
 

@@ -12,6 +12,7 @@ from exactness_traits import LIBRARY
 # A count, or "first:last" with both included.
 _DRAWS = os.environ.get("EPWEAVE_DRAWS", str(EACH_TRAIT_ONCE + 20))
 _FIRST, _LAST = map(int, _DRAWS.split(":")) if ":" in _DRAWS else (0, int(_DRAWS) - 1)
+_STATE = re.compile(r"the experts change|updates its buffers|there is a hook|shares `RAMPS`")
 
 
 def _outcome(ranks, folder, seed):
@@ -38,6 +39,8 @@ def test_no_draw_is_wrong_and_no_harmless_one_is_an_error(two_ranks, binary, tmp
             code = re.search(rf"after/{seed}/model.py.*?(EP\d{{3}}.*)", said)
             kind, text, way = (cases.REFUSED, code[1], "") if code else (cases.UNTOUCHED, "", "")
         counts["harmless" if is_harmless else "risky", kind, way] += 1
+        if seed < EACH_TRAIT_ONCE and is_harmless and way == "gather" and not _STATE.search(text):
+            kind = "gathered without need"
         if kind not in cases.ALLOWED["right" if is_harmless else "right or an error"]:
             faults.append(f"{tmp_path}/before/{seed}/model.py: {kind}: {text}")
             print(faults[-1], flush=True)

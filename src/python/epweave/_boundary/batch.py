@@ -13,7 +13,7 @@ from .._compat.torch import pytree, version_of
 from .._dispatch.listed_set import versioned
 from .._errors import refusal
 from .aliasing import shared_between
-from .calls import CHANGED_INPUT, SHARED_MEMORY, Calls
+from .calls import CHANGED_INPUT, SHARED_MEMORY, Calls, pinned
 from .proxies import member_of
 from .rounds import Call, Numbered, Rounds
 
@@ -58,12 +58,12 @@ class Batch:
 
         # Containers are copied, since a later pass of the loop may change them.
         args, kwargs = pytree.tree_map_only(Tensor, note, (args, kwargs))
-        self._pending.append(_Pending((function, args, kwargs), versions, keep))
+        self._pending.append(_Pending((function, args, kwargs), versions, pinned(keep)))
 
     @torch.compiler.disable
     def skip(self, keep: Any) -> None:
         """For a pass of the loop that calls no expert, and has a second half all the same."""
-        self._pending.append(_Pending(None, [], keep))
+        self._pending.append(_Pending(None, [], pinned(keep)))
 
     @torch.compiler.disable
     def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:

@@ -38,6 +38,13 @@ class _PendingCall(NamedTuple):
     keep: Any
 
 
+def pinned(keep: Any) -> Any:
+    """A slice's bounds may be tensors, which a later pass of the loop can change in place."""
+    if type(keep) is slice:
+        return slice(*map(Calls.snapshot, (keep.start, keep.stop, keep.step)))
+    return tuple(map(pinned, keep)) if type(keep) is tuple else keep
+
+
 class Calls:
     def __init__(self, expert_set: ExpertSet | None, chooser: Any) -> None:
         """`expert_set` is None for a set that has a boundary of its own, further in."""
@@ -69,7 +76,7 @@ class Calls:
             )
         x = versioned(x)
         self._pending.append(
-            _PendingCall(expert, self._numbers[id(expert)], x, version_of(x), keep)
+            _PendingCall(expert, self._numbers[id(expert)], x, version_of(x), pinned(keep))
         )
 
     @torch.compiler.disable
