@@ -14,6 +14,11 @@ const Node* name_of_parameter(const Node& parameter) {
   return find_node(parameter, [](const Node& part) { return part.is("identifier"); });
 }
 
+bool is_capture_pattern(const Node& node) {
+  return node.is("dotted_name") && node.children.size() == 1 &&
+         node.parent->is({"case_pattern", "keyword_pattern", "union_pattern"});
+}
+
 // Defaults, annotations and a comprehension's first iterable are evaluated outside.
 bool is_inside(const Node& name, const Node& scope) {
   if (is_comprehension(scope)) return !scope.children[1]->get("right").contains(name);
@@ -64,16 +69,13 @@ void Scope::collect(const Node& node) {
     bind(node.get("left"));
   } else if (node.is({"named_expression", "function_definition", "class_definition"})) {
     bind(node.get("name"));
-  } else if (node.is({"as_pattern_target", "delete_statement"})) {
+  } else if (node.is({"as_pattern_target", "delete_statement"}) || is_capture_pattern(node)) {
     bind(node);
   } else if (node.is({"global_statement", "nonlocal_statement"})) {
     for (const Node* name : node.children) shared_.insert(name->text);
   } else if (node.field == "name" &&
              node.parent->is({"import_statement", "import_from_statement"})) {
     bind(node.is("aliased_import") ? node.get("alias") : *node.children.front());
-  } else if (node.is("dotted_name") && node.children.size() == 1 &&
-             node.parent->is({"case_pattern", "keyword_pattern", "union_pattern"})) {
-    bind(node);
   }
 }
 

@@ -18,6 +18,7 @@ epweave has no list of models: this is what its general rules find in three rele
 transformers. For every entry, a test builds a tiny model and compares its outputs and every
 gradient on two ranks with one process. Multimodal models are tested through their text towers.
 In 5.27, CI tests the models that 5.17 lacks and five others; `EPWEAVE_EVERY_MODEL=1` tests all.
+A model whose only kind is `gather` is tested in 5.27 alone.
 
 Each cell names the rewritten classes and their kind of region. A dash means that the release has
 no such model, or that the model has no experts in it.

@@ -339,6 +339,7 @@ class BlockProver {
   void check_reads_of_members() const {
     const auto sends_work = [&](const MethodFacts* method) {
       std::vector<const CandidateUse*> uses;
+      uses.reserve(method->uses.size());
       for (const CandidateUse& use : method->uses) uses.push_back(&use);
       return !expert_calls_among(uses, *method->flow, context_).calls.empty();
     };
