@@ -182,7 +182,8 @@ def _handed_over(folder, optim):
         return trainer
 
     stock = trained("whole", load(start))
-    trained("parallel", epweave.parallelize(load(start)))
+    model = trained("parallel", epweave.parallelize(load(start))).model
+    assert "gather" not in str(epweave.describe(model))  # Saving changes rank 0's `config.dtype`.
     trained("ours", load(start), True)
     for name in ("checkpoint-2", "checkpoint-4"):
         files = [sorted(os.listdir(folder / run / name)) for run in ("whole", "parallel")]

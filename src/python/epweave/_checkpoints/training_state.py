@@ -28,7 +28,7 @@ _WHERE = "TrainingState"
 _NOT_SETTINGS = ("params", "param_names")
 
 # By the tensor under `format`, which stays in a state dict however that is copied or nested.
-_owners: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_owners: Any = WeakIdKeyDictionary()
 
 
 class TrainingState:

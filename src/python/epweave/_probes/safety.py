@@ -169,6 +169,8 @@ def _version(tensor: Tensor) -> int:
 
 def _summary(value: Any) -> str:
     """Equal on two ranks for equal values. Reading a tensor waits for its device."""
+    if isinstance(value, torch.dtype):  # A save on one rank turns its config's into this name.
+        return repr(str(value).removeprefix("torch."))
     if isinstance(value, _PLAIN) or value is MISSING:
         return repr(value)
     if isinstance(value, frozenset):  # Each process hashes strings in its own way.

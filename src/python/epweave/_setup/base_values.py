@@ -6,6 +6,7 @@ A script may steer one while it trains adapters, and what it has changed is save
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,6 @@ def _vectors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
 def _whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
-        on_device: DTensor = tensor.to(tensor.device_mesh.device_type)  # If offloaded.
+        on_device: Any = tensor.to(tensor.device_mesh.device_type)  # If offloaded.
         tensor = on_device.full_tensor()
     return tensor.to("cpu", copy=True)

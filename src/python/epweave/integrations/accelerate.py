@@ -257,8 +257,8 @@ class Accelerator(accelerate.Accelerator):
             raise ValueError("No input_dir provided, and there is no numbered checkpoint.")
         folder = ready_to_load(os.path.expanduser(input_dir), self._layout())
         is_stock = (folder / "optimizer.bin").exists()
-        withholding = contextlib.nullcontext([]) if is_stock else self._withholding_optimizers()
-        with self.register_load_state_pre_hook(_as_loaders), withholding as optimizers:
+        withholding: Any = contextlib.nullcontext if is_stock else self._withholding_optimizers
+        with self.register_load_state_pre_hook(_as_loaders), withholding() as optimizers:
             super().load_state(str(folder), *args, **kwargs)
         if optimizers:
             load_optimizers(_joined(prepared_models(self)), optimizers, folder / OPTIMIZER_STATE)
