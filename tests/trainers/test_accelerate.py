@@ -193,6 +193,10 @@ def _refusals():
     with refused("given ep_size=1.*already parallel with ep_size=2"):
         _ours(ep_size=1).prepare(epweave.parallelize(small_model("listed")))
     ours = _ours()
+    model = ours.prepare(small_model("listed"))
+    with refused("LOMO steps during the backward pass"):
+        ours.lomo_backward(loss(model, sequences(1)[0][None]), 0.1)
+    ours = _ours()
     dense = ours.prepare(nn.Linear(2, 2))
     with refused("no block"):
         ours.backward(dense(torch.ones(2)).sum())

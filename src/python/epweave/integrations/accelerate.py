@@ -165,6 +165,15 @@ class Accelerator(accelerate.Accelerator):
             if model in self._trained and model not in deferred:
                 reduce_gradients(model)  # For what lies outside the part that was parallelized.
 
+    def lomo_backward(self, loss: Tensor, learning_rate: float) -> None:
+        if self._parallel():
+            raise refusal(
+                self._settings.label,
+                "LOMO steps during the backward pass, before the gradients have been averaged",
+                "Use an optimizer that steps after it, such as Adafactor",
+            )
+        super().lomo_backward(loss, learning_rate)
+
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
