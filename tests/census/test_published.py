@@ -21,7 +21,7 @@ from test_unedited import own_modules_cache, remote_model
 import epweave
 from epweave._checkpoints.loading import load_into
 from epweave._checkpoints.tensor_files import TensorFiles
-from epweave._compat.versions import SUPPORTED, supported
+from epweave._compat.versions import supported
 from epweave._sharding.tensor import is_packed
 
 OLD, NEW = "1" * 40, "2" * 40
@@ -191,20 +191,16 @@ def test_stacked_experts_with_keys_of_their_own_do_not_travel(unedited, number, 
 
 
 def _other_versions():
-    import transformers
-
-    for library, version in ((transformers, "5.12.0"), (torch, "2.6.0+cpu")):
-        name, model = library.__name__, _model()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(f"{name}.__version__", version)
-            with told(f"supports {name} {supported(name)}, and this is {version}"):
-                epweave.parallelize(model)
+    model = _model()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.__version__", "5.12.0")
+        patch.setattr("torch.__version__", "2.99.0")  # Judged by what it has, and so not named.
+        with told(f"supports transformers {supported('transformers')}, and this is 5.12.0"):
+            epweave.parallelize(model)
 
 
-def test_other_versions_are_named_at_the_start(unedited, repository):
+def test_an_unknown_transformers_is_named_at_the_start(unedited):
     unedited("5.17").run(_other_versions)
-    page = (repository / "docs/install.md").read_text()
-    assert all(f"| {name} | {supported(name)} |" in page for name in SUPPORTED)
 
 
 def _quantised(folder, state, settings):

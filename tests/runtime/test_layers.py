@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
+from epweave._compat.versions import NEEDED
+
 PACKAGE = Path(__file__).resolve().parents[2] / "src/python/epweave"
 
 # Each imports only those before it.
@@ -86,6 +88,29 @@ def uses():
                 yield pytest.param(path.stem, node.name, names, id=f"{path.stem}.{node.name}")
 
 
+def _torch_paths(function):
+    for node in ast.walk(function):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield re.sub(r"^(?=Tensor\.|nn\.)", "torch.", ast.unparse(node))
+
+
+def test_the_private_paths_into_torch_are_those_that_are_checked_at_the_start():
+    """But for the functions that only some releases can run, whose callers check."""
+    used = {
+        path
+        for file, tree in TREES.items()
+        for function in tree.body
+        if layer_of(file) == "_compat" and isinstance(function, ast.FunctionDef)
+        if not any(getattr(decorator, "keywords", ()) for decorator in function.decorator_list)
+        for path in _torch_paths(function)
+        if re.fullmatch(r"torch[\w.]*\._[A-Za-z][\w.]*", path)
+    }
+    checked = [f"torch.{name}." for name in NEEDED["torch"]]
+    assert {path for path in used if not any(c.startswith(f"{path}.") for c in checked)} == set()
+
+
 def source_of(root, module):
     path = root.joinpath(*module.split("."))
     files = [Path(f"{path}{end}") for end in (".py", "/__init__.py", "/__init__.pyi", ".pyi")]
@@ -99,7 +124,9 @@ def test_each_private_name_is_where_it_was(
     use = getattr(importlib.import_module(f"epweave._compat.{file}"), function)
     modules, versions = use.defined_in
     library = modules[0].split(".")[0]
-    roots = [Path(importlib.util.find_spec(library).origin).parents[1]]
+    if (installed := importlib.util.find_spec(library)) is None:
+        pytest.skip(f"`./run versions` does not install {library}")
+    roots = [Path(installed.origin).parents[1]]
     if library == "transformers":
         roots += [transformers_4, transformers_newest]
     for root in roots:

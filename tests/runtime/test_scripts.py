@@ -438,6 +438,7 @@ def test_with_replicas(four_ranks, rewritten_fixtures, tmp_path, name):
     four_ranks.run(_compare, rewritten_fixtures, SCRIPTS[name], ["even"], tmp_path)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="epweave.fully_shard needs torch 2.13")
 @pytest.mark.parametrize("name", UNDER_FSDP)
 def test_under_fully_shard(any_ranks, rewritten_fixtures, tmp_path, name):
     any_ranks.run(_compare, rewritten_fixtures, SCRIPTS[name], ["fsdp"], tmp_path)

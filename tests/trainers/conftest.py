@@ -1,5 +1,6 @@
 """Ranks that have imported the trainers and PEFT, which is slow. All tests here share them."""
 
+import importlib.util
 import shutil
 import subprocess
 
@@ -21,7 +22,9 @@ def small_models(repository, binary, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two(small_models):
-    with Ranks(2, [small_models], [*PRELOAD, *_TRL]) as ranks:
+    has_all = importlib.util.find_spec("trl")  # `./run versions` installs only transformers' own.
+    preload = [*PRELOAD, *_TRL] if has_all else ["epweave.integrations.transformers"]
+    with Ranks(2, [small_models], preload) as ranks:
         yield ranks
 
 

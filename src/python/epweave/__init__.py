@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._compat import versions as _versions
+
 if TYPE_CHECKING:
     from ._balancing.loads import expert_loads as expert_loads
     from ._balancing.rebalance import rebalance as rebalance
@@ -68,6 +70,8 @@ __all__ = list(_EXPORTS)
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'epweave' has no attribute {name!r}")
+    if _EXPORTS[name] != "_errors":
+        _versions.require("torch")  # First, since the import itself would fail on an old one.
     value = getattr(importlib.import_module(f".{_EXPORTS[name]}", __name__), name)
     globals()[name] = value
     return value

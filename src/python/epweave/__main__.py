@@ -6,6 +6,7 @@ import argparse
 import importlib
 import sys
 
+from ._compat.versions import require
 from ._errors import ExpertParallelError
 
 # Each module has `add_arguments(parser)` and `run(arguments) -> int`, and is imported when used.
@@ -35,9 +36,13 @@ def main(words: list[str]) -> int:
         if words[:1] != [name]:
             continue
         try:
+            if module_name.startswith("_inspection."):
+                require("torch")
             module = importlib.import_module(f".{module_name}", __package__)
         except ModuleNotFoundError as error:
             parser.exit(2, f"error: `{name}` needs {error.name}; install it with pip\n")
+        except ExpertParallelError as error:
+            parser.exit(2, f"error: {error}\n")
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)

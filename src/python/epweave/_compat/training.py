@@ -90,11 +90,17 @@ def gathered_parameters(unit: Any) -> Iterator[tuple[nn.Parameter, nn.Parameter]
 def records_of(unit: Any) -> Iterator[Any]:
     """What an FSDP2 unit keeps for each of its parameters."""
     state = unit._get_fsdp_state()
-    for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+    for group in _groups_of(state) or [state._fsdp_param_group]:
         yield from group.fsdp_params if group else ()
 
 
-@defined_in("torch.distributed.fsdp._fully_shard._fsdp_common")
+@defined_in("torch.distributed.fsdp._fully_shard._fsdp_state", versions=">=2.13")
+def _groups_of(state: Any) -> Any:
+    """In earlier releases a unit has only one."""
+    return getattr(state, "_fsdp_param_groups", None)
+
+
+@defined_in("torch.distributed.fsdp._fully_shard._fsdp_common", versions=">=2.13")
 def placer_on(mesh: DeviceMesh) -> Callable[[Any], Any]:
     """Turns a placement into what `shard_placement_fn` returns for a parameter on this mesh."""
     from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._compat.versions import require
 from .._errors import refusal
 
 _WHERE = "epweave run"
@@ -134,6 +135,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
     def _wrapped(self, stock: Callable[..., Any], ours: str) -> Callable[..., Any]:
         @functools.wraps(stock)
         def call(*args: Any, **kwargs: Any) -> Any:
+            require("torch")
             calls = importlib.import_module(".calls", __package__)
             return getattr(calls, ours)(stock, self._ep_size, *args, **kwargs)
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from .._checkpoints.replacement import ready_to_load, replacing
 from .._checkpoints.state import full_state_dict
 from .._compat.trainers import prepared_loaders, prepared_models, prepared_optimizers
+from .._compat.versions import require
 from .._errors import ExpertParallelError, NoExpertsError, refusal
 from .._parallel_model import ParallelModel, is_parallel, unwrapped
 from .._ranks.layout import Layout
@@ -41,6 +42,8 @@ from ._shared import (
 )
 
 __all__ = ["Accelerator"]
+
+require("accelerate")
 
 # What an earlier `save_state` may have written, that a later one would take for its own.
 _STATE_FILES = (
