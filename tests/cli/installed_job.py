@@ -22,15 +22,17 @@ def run_rank(rank):
     whole = SparseBlock()
     batches = torch.randn(2, 5, 8)
     parallel = epweave.parallelize(copy.deepcopy(whole))
-    assert len(parallel.experts.weight) == 2
+    assert len(parallel.experts.weight.to_local()) == 2
 
     output = parallel(batches[rank])
     output.sum().backward()
-    epweave.reduce_gradients(parallel)
     expected = [whole(batch) for batch in batches]
     (sum(each.sum() for each in expected) / 2).backward()
     torch.testing.assert_close(output, expected[rank])
-    torch.testing.assert_close(parallel.gate.weight.grad, whole.gate.weight.grad)
+    for model in (parallel, whole):
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.testing.assert_close(parallel.gate.weight, whole.gate.weight)
+    torch.testing.assert_close(parallel.experts.weight.full_tensor(), whole.experts.weight)
     dist.destroy_process_group()
 
 
