@@ -12,6 +12,7 @@ foreach package : [
   '_ranks',
   '_replay',
   '_routing',
+  '_run',
   '_setup',
   '_sharding',
   '_training',
