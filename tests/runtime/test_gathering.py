@@ -199,6 +199,32 @@ def test_without_gradients_the_peers_may_only_serve_or_be_away(two_ranks, kind, 
     two_ranks.run(_uneven, kind, is_joined)
 
 
+class Chained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.experts = nn.ModuleList(nn.Linear(256, 256) for _ in range(4))
+
+    def forward(self, x):
+        for expert in self.experts:
+            x = x + expert(x)
+        return x
+
+
+def _ways_by_size():
+    reference, model, ways = Chained(), epweave.parallelize(Chained()), []
+    for training, lengths in ((False, (1, 2)), (False, (1, 9)), (True, (1, 2))):
+        x = tokens(0, lengths[dist.get_rank()], 256)
+        with torch.no_grad():
+            assert_close(model.train(training)(x), reference(x), "the output")
+        ways += ways_of(model)
+    return ways
+
+
+def test_a_loop_that_cannot_be_batched_is_stepwise_only_while_all_ranks_decode(two_ranks):
+    assert two_ranks.run(_ways_by_size) == [["stepwise", "gather", "gather"]] * 2
+
+
 def _copied(kind):
     reference, x = Model(kind), tokens(dist.get_rank(), 12, H)
     model = epweave.parallelize(copy.deepcopy(reference))
@@ -264,3 +290,15 @@ def _forbidden():
 
 def test_gathering_can_be_forbidden(two_ranks):
     two_ranks.run(_forbidden)
+
+
+def _compiled(kind):
+    def parallelize(model):
+        epweave.parallelize(model).compile(backend="aot_eager")
+
+    _matches(kind, parallelize=parallelize)
+
+
+@each_kind
+def test_under_torch_compile(two_ranks, kind):
+    two_ranks.run(_compiled, kind)

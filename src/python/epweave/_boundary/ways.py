@@ -38,8 +38,8 @@ _PAST_ENTRY = Doubt(
     "it must gather its experts' weights, and a method was called past the block",
     "Call the block, or look the method up on it after parallelize",
 )
-# Stepwise, each expert's rows make a round trip. It wins while those are fewer than the weights.
-_WEIGHTS_FOR_EACH_ROW = 8
+# Stepwise takes a round trip for each expert. It wins while rows are far fewer than weights.
+_WEIGHTS_FOR_EACH_ROW = 128
 
 _log = logging.getLogger("epweave")
 

@@ -80,7 +80,9 @@ def seeing_casts(note: Callable[[Tensor, Tensor], None]) -> contextlib.AbstractC
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             kwargs = kwargs or {}
             result = func(*args, **kwargs)
             is_cast = func is torch.ops.aten._to_copy.default and not kwargs.get("memory_format")
