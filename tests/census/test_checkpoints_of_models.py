@@ -144,8 +144,8 @@ def _options(folder):
         quietly(type(reference), folder, device_map={"model": "cpu", "lm_head": "disk"})
     habitual = {"use_kernels": False, "use_safetensors": True, "low_cpu_mem_usage": True}
     for device_map in (None, "auto", {"": "cpu"}):
-        model = quietly(type(reference), folder, device_map=device_map, **habitual)
-        assert model.device.type == "cpu"
+        loaded = quietly(type(reference), folder, device_map=device_map, **habitual)
+        assert loaded.device.type == "cpu"
     config = copy.deepcopy(reference.config)
     config.quantization_config = {"quant_method": "gptq"}
     with refused(match="the checkpoint is quantised"):

@@ -136,7 +136,10 @@ def _without_adapter(name: Any, options: dict[str, Any], layout: Layout) -> tupl
     """The base model's name, and the keywords of `load_adapter` if there is an adapter too."""
     given = hub.hub_options(options)
     with layout.failing_together(_WHERE):
-        base, adapter, kept = hub.base_and_adapter(name, options)
+        try:
+            base, adapter, kept = hub.base_and_adapter(name, options)
+        except OSError as error:  # transformers hides what the Hub said.
+            raise error.__cause__ or error from None
     for key in given.keys() - kept.keys():
         del options[key]
     named = {"adapter_name": options.pop("adapter_name", "default"), "adapter_kwargs": given}
