@@ -47,7 +47,8 @@ def _measure(folder, plan):
         output = model(tokens(dist.get_rank(), TOKENS, 64).requires_grad_(training))
         if training:
             output.sum().backward()
-    return sum(parameter.nbytes for parameter in model.parameters()), sum(sent)
+    parts = (p.to_local() if hasattr(p, "to_local") else p for p in model.parameters())
+    return sum(part.nbytes for part in parts), sum(sent)
 
 
 @pytest.mark.parametrize("form", ["routed", "loop", "sorted"])
@@ -77,7 +78,7 @@ def _train_with_placement(folder, plan):
     )
     assert_same_state(model, reference)
     held = plan["boundaries"][0]["experts_by_rank"][dist.get_rank()]
-    assert torch.equal(model.layers[1].experts.up, reference.layers[1].experts.up[held])
+    assert torch.equal(model.layers[1].experts.up.to_local(), reference.layers[1].experts.up[held])
 
 
 def test_the_runtime_honours_a_balanced_placement(four_ranks, model_folder, plan, run_epweave):

@@ -150,7 +150,8 @@ def test_a_capacity_limit_that_small_batches_miss_is_found(python_m, repository,
     case = repository / "fixtures/cases/exactness/stacked_capacity_factor_with_floor.py"
     shutil.copy(case, tmp_path / "model.py")
     result = python_m("verify", "model:Block")
-    assert (result.returncode, "capacity limit" in result.stderr) == (2, True), result.stdout
+    assert (result.returncode, "capacity limit" in result.stderr) == (0, True), result.stdout
+    assert table(result.stdout) == ALL_SAME  # The block gathers its experts.
 
 
 INJECTED_GRADIENT = """
