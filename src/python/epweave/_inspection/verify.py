@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._client import Report, remedy_of
+from .._client import Report
 from .._errors import ExpertParallelError, refusal
 from .model_source import ModelSource, add_model_argument
 from .verify_processes import (
@@ -63,11 +63,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_blocks(source: ModelSource, reference: Reference) -> None:
-    for block in reference.blocks:
-        for finding in block["findings"]:
-            if block["state"] == "refused":
-                where = f"{block['path']}:{finding['line']}: {finding['code']} {block['class']}"
-                raise refusal(where, finding["cause"], remedy_of(finding))
     if not any(block["regions"] for block in reference.blocks):
         raise refusal(
             source.spec, "it has no block that epweave can split", "Run `epweave explain` on it"

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._client import Report, explained_blocks
+from .._client import Report, explained_blocks, remedy_of
 from .._compat.transformers import use_eager_attention
 from .._errors import ExpertParallelWarning, refusal
 from .._ranks.layout import world_layout
@@ -155,6 +155,14 @@ def _build(source: ModelSource, config: dict[str, Any] | None) -> Built:
     return source.build(small)
 
 
+def _check_none_refused(blocks: Sequence[Report]) -> None:
+    for block in blocks:
+        for finding in block["findings"]:
+            if block["state"] == "refused":
+                where = f"{block['path']}:{finding['line']}: {finding['code']} {block['class']}"
+                raise refusal(where, finding["cause"], remedy_of(finding))
+
+
 def _small_model(job: Job) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]:
     source = job.source
     trouble = "it has no block that epweave can split"
@@ -173,6 +181,7 @@ def _small_model(job: Job) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]
                 raise
             trouble = f"its shrunken config fails with {type(error).__name__}: {error}"
             continue
+        _check_none_refused(_blocks_in(model, job))
         trial.prepare(model, randomise=config is not None).eval()
         for batch_for in [given] if given else trial.likely_batches(model):
             try:
