@@ -32,8 +32,10 @@ def _copy_and_initialize(folder):
     options = {"max_new_tokens": 3 + dist.get_rank(), "do_sample": False, "pad_token_id": 0}
     assert torch.equal(twin.generate(ids, **options), whole.generate(ids, **options))
     assert not torch.equal(model.generate(ids, **options), whole.generate(ids, **options))
-    with pytest.raises(epweave.ExpertParallelError, match=r"epweave\.save_pretrained"):
-        twin.save_pretrained(folder)
+    twin.save_pretrained(folder)
+    dist.barrier()
+    saved = transformers.MixtralForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(saved.state_dict(), whole.state_dict())
 
     epweave.fully_shard(twin)
     assert torch.equal(twin.generate(ids, **options), whole.generate(ids, **options))

@@ -308,7 +308,10 @@ def test_a_stock_grad_scaler_skips_on_all_ranks(any_ranks, rewritten_fixtures, k
 
 
 def _overflow_in_one_stage(folder):
-    model = epweave.parallelize(simple(folder, "stacked"), mesh=mesh_of(pp=2, dp=2))
+    model = simple(folder, "stacked")
+    for parameter in model.parameters():  # Equal weights on two stages would be taken for a tie.
+        parameter.data *= 1 + dist.get_rank() // 2 / 10
+    epweave.parallelize(model, mesh=mesh_of(pp=2, dp=2))
     (own_loss(model) * (torch.inf if dist.get_rank() == 3 else 1)).backward()
     epweave.reduce_gradients(model)
     assert not model.head.weight.grad.isfinite().all()
