@@ -1,5 +1,6 @@
 """The manual's links, and its examples for a shell. Those in Python are in tests/trainers."""
 
+import ast
 import json
 import os
 import re
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from manual import PAGES, ROOT, blocks, example
+
+import epweave
 
 
 @pytest.fixture
@@ -48,6 +51,41 @@ def test_every_link_leads_somewhere():
 def test_the_readme_lists_every_page():
     linked = {ROOT / path for path in re.findall(r"\]\((docs/[^)#]*)", PAGES[0].read_text())}
     assert set(PAGES[1:]) <= linked
+
+
+def _public(module):
+    source = ROOT / "src/python/epweave" / f"{module.replace('.', '/')}.py"
+    nodes = ast.parse(source.read_text()).body
+    return {node.name: node for node in nodes if not getattr(node, "name", "_").startswith("_")}
+
+
+def _arguments(node):
+    if isinstance(node, ast.ClassDef):
+        fields = [each.target.id for each in node.body if isinstance(each, ast.AnnAssign)]
+        made = [each for each in node.body if getattr(each, "name", "") == "__init__"]
+        return _arguments(made[0]) if made else fields
+    names = (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
+    return [name for name in names if name not in {"self", "args", "kwargs"}]
+
+
+def test_every_python_call_is_listed_with_its_arguments():
+    """From the source, since importing them all takes seconds."""
+    calls = {name: _public(module)[name] for name, module in epweave._EXPORTS.items()}
+    for path in ROOT.glob("src/python/epweave/integrations/[a-z]*.py"):
+        for name, node in _public(f"integrations.{path.stem}").items():
+            if isinstance(node, ast.ClassDef):
+                calls[f"integrations.{path.stem}.{name}"] = node
+
+    page = _prose(ROOT / "docs/api.md")
+    assert set(re.findall(r"(?m)^`epweave\.([\w.]+)", page)) == set(calls)
+    missing = []
+    for name, node in calls.items():
+        parts = page.split("\n## " if "." in name else "\n### ")
+        (entry,) = (part for part in parts if re.search(rf"\n`epweave\.{name}\b", part))
+        missing += [
+            (name, each) for each in _arguments(node) if not re.search(rf"\b{each}\b", entry)
+        ]
+    assert missing == []
 
 
 def test_the_diff_in_the_readme(shell, tmp_path):

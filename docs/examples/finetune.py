@@ -52,7 +52,7 @@ def main():
         batch = sequences[(step * world + rank) % len(sequences)][None]
         loss = model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
-        norm = epweave.clip_grad_norm_(model, 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if rank == 0:

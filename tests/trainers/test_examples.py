@@ -2,58 +2,60 @@
 
 import contextlib
 import re
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from hub_models import arguments, examples, load, write_model
-from manual import example
+from manual import ROOT, example
 from runs import launched, sequences
 
 import epweave
 
-# A page, a word of the example, what goes before it, and what must hold afterwards.
-PARALLEL = "model = epweave.parallelize(model)"
+# A page, a word of the example, and what must hold afterwards.
 TRAINED = "not torch.equal(model.lm_head.weight, build_model().lm_head.weight)"
 SHARDED = "len(epweave.local_experts(model.model.layers[0].mlp)) == 3"
-SERVED = "epweave.expert_loads(model, all_rows=True).popitem()[1].sum() > 0"
 EXAMPLES = [
-    ("README.md", "parallelize", "", SHARDED),
-    ("README.md", "Trainer", "", f"{TRAINED} and load('out')"),
-    ("docs/in-memory.md", "from_pretrained", "", SHARDED),
-    ("docs/schedule.md", "scheduled", "", SHARDED),
-    ("docs/training.md", "this_ranks_batches", "", TRAINED),
-    ("docs/training.md", "no_sync", PARALLEL, "model.lm_head.weight.grad is not None"),
-    ("docs/training.md", "initialize", "", f"{SHARDED} and model.lm_head.weight.std() > 0.5"),
-    ("docs/training.md", "join", PARALLEL, SERVED),
-    (
-        "docs/routing.md",
-        "replay",
-        f"{PARALLEL}; prompts = batches[0]['labels']",
-        "len(routes) == 2",
-    ),
-    ("docs/training.md", "fully_shard", "", "model.lm_head.weight.to_local().shape[0] == 16"),
-    ("docs/checkpoints.md", "max_shard_bytes", PARALLEL, "load('out')"),
-    (
-        "docs/checkpoints.md",
-        "TrainingState",
-        f"{PARALLEL}; optimizer = torch.optim.AdamW(model.parameters()); step = 100",
-        "state['step'] == 100",
-    ),
-    ("docs/diagnostics.md", "profile(", PARALLEL, "Path('traces/rank-1.trace.json').exists()"),
-    ("docs/diagnostics.md", "dump(", PARALLEL, "Path('good/step-0.rank-1').exists()"),
-    ("docs/diagnostics.md", "Launch", "counters, x = 2, [3]; kernel = lambda *a: a", "y[1] == 2"),
-    ("docs/trainers.md", "TrainerMixin", "import trl", f"trainer.train() and {SHARDED}"),
-    (
-        "docs/trainers.md",
-        "Accelerator",
-        "optimizer = torch.optim.AdamW(model.parameters()); loader = DataLoader(data)",
-        SHARDED,
-    ),
-    ("docs/quantization.md", "four_bits", "", "model.is_loaded_in_4bit"),
-    ("docs/trainers.md", "merge_and_unload", "", "load('merged')"),
+    ("README.md", "parallelize", SHARDED),
+    ("docs/in-memory.md", "from_pretrained", SHARDED),
+    ("docs/schedule.md", "scheduled", SHARDED),
+    ("docs/training.md", "this_ranks_batches", TRAINED),
+    ("docs/quantization.md", "four_bits", "model.is_loaded_in_4bit"),
+    ("docs/trainers.md", "merge_and_unload", "load('merged')"),
 ]
+# What must hold after each example of docs/api.md, by its heading.
+CALLS = {
+    "parallelize": SHARDED,
+    "describe": "slow == [] and len(epweave.describe(model)) == 2",
+    "fully_shard": "sharded.lm_head.weight.to_local().shape[0] == 16",
+    "initialize": "large.lm_head.weight.std() > 0.5",
+    "no_sync": "model.lm_head.weight.grad is not None",
+    "reduce_gradients": "_is_alike_on_all_ranks(model.lm_head.weight.grad)",
+    "clip_grad_norm_": f"norm > 1 and {TRAINED}",
+    "join": "epweave.expert_loads(model, False, all_rows=True).popitem()[1].sum() > 0",
+    "expert_parameters": "len(experts) == 4 and len(dense) + 4 == len(list(model.parameters()))",
+    "local_experts": "mine == tuple(range(3 * rank, 3 * rank + 3))",
+    "save_pretrained": "torch.equal(load('saved').lm_head.weight, model.lm_head.weight)",
+    "from_pretrained": "torch.equal(loaded.lm_head.weight, model.lm_head.weight.bfloat16())",
+    "TrainingState": "Path('step-100/.metadata').exists()",
+    "full_state_dict": "list(weights) == ([] if rank else list(model.state_dict()))",
+    "full_tensors": "engine.load_weights.call_count > len(model.state_dict())",
+    "expert_loads": "list(busiest) == list(epweave.describe(model))",
+    "rebalance": "all(block.after < block.before for block in changed.values())",
+    "record_routing": "routes['model.layers.0.mlp'].shape == (1, rollout.shape[1] - 1, 2)",
+    "replay_routing": "model.model.layers[0].mlp.gate.weight.grad.any()",
+    "profile": "Path('traces/rank-1.trace.json').exists()",
+    "dump": "Path('good/step-0.rank-1').exists()",
+    "LaunchBoundary": "y == (config, counters, x)",
+    "Errors": "('error', None, epweave.ExpertParallelWarning, None, 0) == warnings.filters[0]",
+    "Trainer": "not torch.equal(load('out').lm_head.weight, build_model().lm_head.weight)",
+    "TrainerMixin": "issubclass(ParallelDPOTrainer, trl.DPOTrainer)",
+    "Accelerator": SHARDED,
+    "ExpertParallelStrategy": "module.global_step == 1 and len(epweave.describe(module)) == 2",
+}
 
 
 def _names(start):
@@ -89,25 +91,67 @@ def _names(start):
         "peft": peft,
         "rank": rank,
         "this_ranks_batches": batches,
-        "train": lambda batch: model(**batch).loss.backward(),
         "transformers": transformers,
     }
 
 
+def _names_of_the_calls(start):
+    import lightning
+    import trl
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = load(start)
+
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    names = _names(start)
+    return names | {
+        "batch": names["batches"][0],
+        "counters": 2,
+        "engine": mock.Mock(),
+        "kernel": lambda *given: given,
+        "lightning": lightning,
+        "loader": names["DataLoader"](names["data"]),
+        "module": Module(),
+        "trl": trl,
+        "warnings": warnings,
+        "x": [3],
+    }
+
+
+def _is_alike_on_all_ranks(tensor):
+    first = tensor.clone()
+    dist.broadcast(first, 0)
+    return torch.equal(first, tensor)
+
+
 @launched()
-def _run(folder, code, before, after):
+def _run(folder, make_names, steps):
     start = write_model(Path(folder, "start"))
-    code = re.sub(r'"(Qwen|ibm-granite)/[^"]*"', repr(start), code)
-    code = code.replace("ep_size=8", "ep_size=2").replace("layers=[3]", "layers=[1]")
     with contextlib.chdir(folder):
-        names = _names(start)
-        exec(f"{before}\n{code}", names)
-        dist.barrier()
-        assert eval(after, names), after
+        names = make_names(start)
+        for code, after in steps:
+            exec(re.sub(r'"Qwen/[^"]*"', repr(start), code), names)
+            dist.barrier()
+            assert eval(after, names), after
 
 
 @pytest.mark.parametrize(
-    ("page", "word", "before", "after"), EXAMPLES, ids=[f"{e[0]}-{e[1]}" for e in EXAMPLES]
+    ("page", "word", "after"), EXAMPLES, ids=[f"{e[0]}-{e[1]}" for e in EXAMPLES]
 )
-def test_example(two, tmp_path, page, word, before, after):
-    two.run(_run, tmp_path, example(page, "python", word), before, after)
+def test_example(two, tmp_path, page, word, after):
+    two.run(_run, tmp_path, _names, [(example(page, "python", word), after)])
+
+
+def test_the_python_calls_in_order(two, tmp_path):
+    page = (ROOT / "docs/api.md").read_text()
+    found = re.findall(r"\n### (\w+).*?```python\n(.*?)```", page, re.DOTALL)
+    assert [name for name, _ in found] == list(CALLS)
+    assert len(found) == page.count("```python")
+    two.run(_run, tmp_path, _names_of_the_calls, [(code, CALLS[name]) for name, code in found])

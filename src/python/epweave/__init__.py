@@ -1,4 +1,4 @@
-"""Run a mixture-of-experts model expert-parallel, once `epweave rewrite` has split its blocks.
+"""Run a mixture-of-experts model expert-parallel. Start with `parallelize`.
 
 Names are imported on first use, so that this package loads without torch.
 """

@@ -10,7 +10,7 @@ class NoExpertsError(ExpertParallelError):
 
 
 class ExpertParallelWarning(UserWarning):
-    """Something that runs, but probably not as one process would. The message says why."""
+    """Something that was left undone, such as a block that stays whole. The message says why."""
 
 
 def refusal(

@@ -44,8 +44,8 @@ def rebalance(
     """Places experts by their loads since the last call, and returns the blocks that changed.
 
     Every rank calls this between steps. The state of `optimizers`, and of any other that has
-    stepped, moves too. A block is left
-    as it is unless that takes the share `min_gain` of the tokens off its busiest rank.
+    stepped, moves too. A block is left as it is unless that takes the share `min_gain` of the
+    tokens off its busiest rank.
     """
     model = unwrapped(model)
     parallel = ParallelModel.of(model)

@@ -69,7 +69,7 @@ def parallelize(
     timeout: timedelta | None = None,
     gather: bool = True,
 ) -> Model:
-    """Shards the experts of a rewritten model in place, turns its toggles on, and returns it.
+    """Shards a model's experts in place, and returns it. If need be, it is rewritten in memory.
 
     Every rank calls this. Each group of `ep_size` neighbouring ranks (by default the world, or a
     pipeline stage) then holds one copy of the experts. Weights that differ between ranks are taken

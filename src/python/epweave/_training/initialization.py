@@ -24,8 +24,8 @@ def initialize(model: nn.Module, fn: Callable[[nn.Module], Any], seed: int = 0) 
     """Applies `fn` to each module, children first, as `model.apply` does. Every rank calls this.
 
     Each tensor draws from a random stream of its own, named by `seed`, the module and the tensor,
-    so the result does not depend on the layout. This rank holds whole
-    only the tensors that one call touches. The random state is left as it was.
+    so the result does not depend on the layout. This rank holds whole only the tensors that one
+    call touches. The random state is left as it was.
     """
     model = unwrapped(model)
     reshard(model)
