@@ -64,8 +64,9 @@ def _collectives(case):
     return training.counts["c10d"], decoding.counts["c10d"]
 
 
+# A loop's ranks first agree that none must gather, since its own code runs before the exchange.
 @pytest.mark.parametrize(
-    ("case", "expected"), [("Plain", (5, 2)), ("Offsets", (5, 3)), ("Loop", (5, 3))]
+    ("case", "expected"), [("Plain", (5, 2)), ("Offsets", (5, 3)), ("Loop", (6, 4))]
 )
 def test_collectives_in_training_and_in_decoding(four_ranks, case, expected):
     assert four_ranks.run(_collectives, case) == [expected] * 4

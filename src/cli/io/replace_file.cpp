@@ -123,7 +123,7 @@ void copy_metadata(const std::string& path, const struct stat& wanted, int targe
     throw system_failure(codes::kOwnerNotKept, "cannot copy its extended attributes");
   }
   // Some file systems have one fixed mode, and refuse to set even that.
-  if (::fchmod(target, wanted.st_mode & ~S_IFMT) != 0 && given.st_mode != wanted.st_mode) {
+  if (::fchmod(target, wanted.st_mode & ~mode_t{S_IFMT}) != 0 && given.st_mode != wanted.st_mode) {
     throw system_failure(codes::kOwnerNotKept, "cannot give the new file the same mode");
   }
 }
