@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -107,8 +108,54 @@ def test_the_guide_to_your_own_model(shell, tmp_path):
     assert "All keys matched" in shell(f'python -c "{load}"')
 
 
+def test_the_commands_and_their_settings(shell, tmp_path):
+    source, model = blocks("docs/guides/your-model.md", "python")[0], tmp_path / "models/model.py"
+    model.parent.mkdir()
+    model.write_text(source)
+    shell(example("README.md", "sh", "--diff"), "-c")
+    assert "ep_enable" in model.read_text()
+    shell("epweave revert models/")
+    assert model.read_text() == source
+
+    preview, check = example("docs/commands.md", "sh", "ep.patch").splitlines()
+    shell(f"{preview}\ngit apply ep.patch && {check}", "-c")
+    assert "ep_enable" in model.read_text()
+
+    (tmp_path / "tools/epweave-rules").mkdir(parents=True)
+    (tmp_path / "tools/epweave-rules/bank.toml").write_text(blocks("docs/rules.md", "toml")[0])
+    (tmp_path / "models/legacy_one.py").write_text(source)
+    (settings,) = blocks("docs/settings.md", "toml")
+    (tmp_path / "pyproject.toml").write_text(settings)
+    shell(check)
+    (tmp_path / "pyproject.toml").write_text(settings.replace("exclude", "exlude"))
+    assert example("docs/commands.md", "text", "EP020") in shell("! epweave rewrite 2>&1")
+
+
+def _unspaced(code):
+    return "".join(code.split()).replace(",)", ")")
+
+
+@pytest.mark.parametrize(("before", "after"), [("expert(x", "begin"), ("self.act(", "run_expert")])
+def test_what_a_loop_becomes(shell, tmp_path, before, after):
+    source = blocks("docs/guides/your-model.md", "python")[0]
+    if after == "run_expert":
+        lists = re.search(r" +self.experts = .*\n", source)[0]
+        made = lists.replace("self.experts", "self.up") + lists.replace("self.experts", "self.down")
+        source = source.replace(lists, made).replace(
+            ", expert in enumerate(self.experts)", " in range(8)"
+        )
+        body = textwrap.indent(example("docs/rewriting.md", "python", before), " " * 12)
+        source = re.sub(r" +out\[rows\] .*\n", body, source)
+    else:
+        assert textwrap.indent(example("docs/rewriting.md", "python", before), " " * 8) in source
+    (tmp_path / "model.py").write_text(source)
+    written = _unspaced(shell("epweave rewrite -q model.py && cat model.py"))
+    shown = example("docs/rewriting.md", "python", after).replace("...", "").splitlines()
+    assert [line for line in shown if _unspaced(line) not in written] == []
+
+
 def test_balancing(shell):
-    command, shown = example("docs/planning.md", "console", "balance").split("epweave balance\n")
+    command, shown = example("docs/internals.md", "console", "balance").split("epweave balance\n")
     assert json.loads(shell(command.removeprefix("$ ") + "epweave balance")) == json.loads(shown)
 
 
@@ -118,6 +165,11 @@ def test_planning_and_schedules(shell, tmp_path):
     shell(example("docs/planning.md", "sh", "deepseek-v3/"))
     plan = json.loads((tmp_path / "plan.json").read_text())
     assert plan["prediction"]["peak"] < 80 << 30
+
+    (tmp_path / "pyproject.toml").write_text(example("docs/planning.md", "toml", "world_size"))
+    sizes = json.loads(shell("epweave plan deepseek-v3 --recompute full --lora-rank 8 --json"))
+    assert sizes["parallel_dims"]["tp_size"] == 2
+    (tmp_path / "pyproject.toml").unlink()
 
     summary, one_image, replay = example("docs/schedule.md", "sh", "--verify").splitlines()
     assert "tasks" in shell(summary)

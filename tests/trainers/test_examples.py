@@ -1,7 +1,9 @@
 """The manual's examples in Python, on two ranks, with a tiny model in place of the Hub's."""
 
 import contextlib
+import importlib.util
 import re
+import subprocess
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -147,6 +149,49 @@ def _run(folder, make_names, steps):
 )
 def test_example(two, tmp_path, page, word, after):
     two.run(_run, tmp_path, _names, [(example(page, "python", word), after)])
+
+
+def test_a_mesh(two, tmp_path):
+    code = example("docs/training.md", "python", "mesh_dim_names")
+    code = code.replace('"cuda", (2, 4, 2)', '"cpu", (1, 1, 2)').replace("ep_size=4", "ep_size=2")
+    before = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+stage, styles = model, {"lm_head": ColwiseParallel()}
+"""
+    after = f"{SHARDED} and len(model.lm_head.weight.to_local()) == 16"
+    two.run(_run, tmp_path, _names, [(before + code, after)])
+
+
+def test_a_published_copy(two, binary, tmp_path):
+    installed = Path(importlib.util.find_spec("transformers").origin).parents[1]
+    words = (
+        example("docs/builds.md", "sh", "--out").replace("site-packages", str(installed)).split()
+    )
+    subprocess.run([binary, *words[1:]], cwd=tmp_path, check=True)
+    code = example("docs/builds.md", "python", "qwen_ep").replace("checkpoint", "start")
+    code = f"import sys; sys.path.append({str(tmp_path)!r})\n{code}"
+    after = f"{SHARDED} and type(model).__module__.startswith('qwen_ep')"
+    two.run(_run, tmp_path, _names, [(code, after)])
+
+
+def test_a_declared_boundary(two, repository, tmp_path):
+    source = (repository / "fixtures/declared/declared_blocks.py").read_text()
+    (tmp_path / "indexed.py").write_text(re.sub(r", \*, scale=1.0| \* scale", "", source))
+    (tmp_path / "pyproject.toml").write_text(example("docs/boundaries.md", "toml", "Indexed"))
+    (tmp_path / "my_package").mkdir()
+    function = example("docs/boundaries.md", "python", "own_share")
+    (tmp_path / "my_package/compute.py").write_text(f"import epweave, torch\n{function}")
+    code = f"""
+import copy, sys; sys.path.append({str(tmp_path)!r})
+import indexed
+torch.manual_seed(0)
+plain = indexed.Indexed()
+block = epweave.parallelize(copy.deepcopy(plain))
+x = torch.randn(2, 5, plain.gate.in_features)[rank]
+"""
+    after = "epweave.local_experts(block) and torch.allclose(block(x), plain(x), atol=1e-5)"
+    two.run(_run, tmp_path, _names, [(code, after)])
 
 
 def test_the_python_calls_in_order(two, tmp_path):

@@ -1,4 +1,4 @@
-"""Gets a rank's runtime config from the binary, and reads its image (see docs/schedule.md)."""
+"""Gets a rank's runtime config from the binary, and reads its image (see docs/internals.md)."""
 
 from __future__ import annotations
 
