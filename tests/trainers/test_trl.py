@@ -3,7 +3,8 @@
 import pytest
 import torch
 from hub_models import arguments, load, logged, with_sgd, write_model
-from runs import assert_same, launched, refused, sequences
+from parity import whole
+from runs import assert_same, launched, sequences
 
 import epweave
 
@@ -106,8 +107,14 @@ def _from_an_adapter(folder):
     trainer.train(str(folder / "first/checkpoint-2"))
     if state := epweave.full_state_dict(trainer.model):
         assert_same(state, stock.model.state_dict(), before)
-    with refused("SFTTrainer: it would clip.*TrainerMixin"):
-        _trainer("SFT", loaded(), folder, ours=False).train()
+
+    # A stock trainer takes a parallel model as it is.
+    trained = []
+    for model in (_with_adapter(start, folder / "adapter"), loaded()):
+        before = {key: whole(value).clone() for key, value in model.state_dict().items()}
+        _trainer("SFT", model, folder / f"stock-{len(trained)}", ours=False).train()
+        trained.append({key: whole(value) for key, value in model.state_dict().items()})
+    assert_same(trained[1], trained[0], before)
 
 
 def test_dpo_from_an_adapter_that_is_loaded_after_sharding(two, tmp_path):

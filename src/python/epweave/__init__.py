@@ -8,8 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._compat import versions as _versions
-
 if TYPE_CHECKING:
     from ._balancing.loads import expert_loads as expert_loads
     from ._balancing.rebalance import rebalance as rebalance
@@ -71,7 +69,8 @@ def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module 'epweave' has no attribute {name!r}")
     if _EXPORTS[name] != "_errors":
-        _versions.require("torch")  # First, since the import itself would fail on an old one.
+        # First, since the import itself would fail on an old torch.
+        importlib.import_module("._compat.versions", __name__).require("torch")
     value = getattr(importlib.import_module(f".{_EXPORTS[name]}", __name__), name)
     globals()[name] = value
     return value

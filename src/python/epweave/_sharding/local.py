@@ -66,8 +66,9 @@ class Entry(NamedTuple):
     def like_local(self, values: Tensor) -> Tensor:
         """`values` as a frozen parameter of the class that this one had before it was sharded."""
         state = vars(self.tensor)
-        made: Tensor = subclass.as_instance_of(state.get(_CLASS, nn.Parameter), values)
+        made: Tensor = nn.Parameter(values, False)
         if _CLASS in state:
+            made = subclass.as_instance_of(state[_CLASS], values)
             vars(made).update({key: value for key, value in state.items() if key not in _OURS})
         if (scales := state.get(SCALES)) is not None:
             # A copy, since bitsandbytes also notes in it how it has rearranged `values`.
@@ -80,7 +81,7 @@ class Entry(NamedTuple):
 def shard_in_place(parameter: Tensor, partition: Partition, stamp: int | None = None) -> None:
     """The object stays, for the sake of ties, optimizers and whatever else refers to it."""
     _unshared()  # Not for the first time in a backward pass.
-    if type(parameter) not in (nn.Parameter, Tensor):
+    if nn.Parameter in type(parameter).__mro__[1:]:
         vars(parameter)[_CLASS] = type(parameter)
     if (scales := vars(parameter).get(SCALES)) is not None:
         scales.absmax = ShardedTensor.from_whole(scales.absmax, partition)
