@@ -54,9 +54,11 @@ def train(parallel):
 
     weights = [*model.parameters()]
     state = [p.grad for p in weights] + [t for s in optimizer.state.values() for t in s.values()]
-    return losses, *(
-        sum(t.untyped_storage().nbytes() for t in ts) for ts in (weights, weights + state)
-    )
+    return losses, held(weights), held(weights + state)
+
+
+def held(tensors):
+    return sum((t.to_local() if hasattr(t, "to_local") else t).nbytes for t in tensors)
 
 
 def report(alone, ranks):
