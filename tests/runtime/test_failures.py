@@ -77,6 +77,27 @@ def test_out_of_memory_reaches_other_expert_groups(
     four_ranks.run(_out_of_memory, rewritten_fixtures, "stacked", failing, tmp_path)
 
 
+def _out_of_memory_in_a_save(folder, kind, saved):
+    model, reference = pair(folder, kind)
+    for failing in range(2):
+        for save in (epweave.full_state_dict, lambda m: epweave.save_pretrained(m, saved)):
+            patch = mock.patch("epweave._checkpoints.state.part_under", no_room)
+            with (
+                patch if dist.get_rank() == failing else contextlib.nullcontext(),
+                pytest.raises(
+                    (torch.OutOfMemoryError, epweave.ExpertParallelError), match="no room"
+                ),
+            ):
+                save(model)
+    epweave.save_pretrained(model, saved)
+    assert_stored(saved, reference.state_dict())
+
+
+@each_kind
+def test_out_of_memory_in_a_save(two_ranks, rewritten_fixtures, kind, tmp_path):
+    two_ranks.run(_out_of_memory_in_a_save, rewritten_fixtures, kind, tmp_path)
+
+
 def _saving_alone(folder, saved):
     model, _ = pair(folder, "stacked")
     if dist.get_rank() == 1:

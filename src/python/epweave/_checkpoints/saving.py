@@ -147,6 +147,7 @@ def _gathered(state: WholeState, jobs: Sequence[Job]) -> Gathered:
         inputs = {key: state.moved(key, own[key], job.writer, job.holder) for key in job.sources}
         if job.writer == dist.get_rank():
             gathered.append((job, inputs))
+    state.check()
     return gathered
 
 

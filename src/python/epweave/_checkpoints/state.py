@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -33,10 +34,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Every rank calls this. Unlike `state_dict()`, it also covers FSDP2 and pipeline stages.
     """
-    state = WholeState(model)
-    whole = dict(state)
-    state.layout.from_everyone(None)  # Replicas may be reading this rank's part until now.
-    return whole
+    return dict(WholeState(model))
 
 
 def local_state(model: nn.Module) -> dict[str, Any]:
@@ -55,6 +53,7 @@ class WholeState:
         self.layout: Layout = parallel.layout
         self.local = local_state(model) if local is None else local
         self._shards = parallel.local_shards()
+        self._error: Exception | None = None
         self._experts = {  # What this rank's expert group holds of each, were it not for FSDP2.
             id(entry.tensor): partition
             for expert_set in parallel.sets
@@ -99,15 +98,18 @@ class WholeState:
             if dist.get_rank() == 0:
                 yield key, value
             del value  # Before the next one arrives.
+        self.check()  # Also since replicas may be reading this rank's part until now.
 
     @torch.no_grad()
     def own(self, key: str) -> Any:
         """This rank's value, with FSDP2 and tensor parallelism undone. Collective."""
         value: Any = self.local.get(key) if key in self._own_stage else None
         if isinstance(value, ShardedTensor):
-            if id(value) not in self._experts:  # A quantiser's scales.
-                return value.full_tensor()
-            return part_under(value.memory, self._experts[id(value)])
+            with self._deferring_errors():
+                if id(value) not in self._experts:  # A quantiser's scales.
+                    return value.full_tensor()
+                return part_under(value.memory, self._experts[id(value)])
+            return None
         if isinstance(value, DTensor):
             on_device: Any = value.to(value.device_mesh.device_type)  # If offloaded.
             return on_device.full_tensor()
@@ -121,21 +123,44 @@ class WholeState:
             holders = {only: holders[only]._replace(shard=None)}
         if me == to:
             return self._assemble(own, holders)
-        if me in holders and not isinstance(own, Tensor):
+        if me in holders and holders[me].dtype is None:
             dist.send_object_list([own], to, group=self.layout.world)
-        elif me in holders and own.numel():
-            dist.send(as_bytes(own.detach().cpu().contiguous()), to, group=self.layout.world)
+        elif me in holders and 0 not in holders[me].shape:
+            data = None
+            with self._deferring_errors():
+                data = own.detach().cpu().contiguous()
+            if data is None:
+                data = torch.empty(holders[me].shape, dtype=holders[me].dtype, device="cpu")
+            dist.send(as_bytes(data), to, group=self.layout.world)
         return None
+
+    @contextlib.contextmanager
+    def _deferring_errors(self) -> Iterator[None]:
+        """A rank that runs out of memory must finish its transfers, or its peers would wait."""
+        try:
+            yield
+        except Exception as error:
+            self._error = self._error or error
+
+    def check(self) -> None:
+        """Raises on every rank if `own` or `moved` has failed on any. Collective."""
+        error, self._error = self._error, None
+        with self.layout.failing_together("collecting the model's weights"):
+            if error is not None:
+                raise error
 
     def _assemble(self, own: Any, holders: dict[int, _Part]) -> Any:
         whole = None
         for rank, part in holders.items():
-            value = on_cpu(own) if rank == dist.get_rank() else self._receive(rank, part)
+            value: Any = None if rank == dist.get_rank() else self._receive(rank, part)
+            with self._deferring_errors():
+                value = on_cpu(own) if rank == dist.get_rank() else value
             if part.shard is None or part.shard.full_shape is None:
                 return value
-            if whole is None:
-                whole = value.new_empty(part.shard.full_shape)
-            part.shard.by_expert(whole)[list(part.shard.experts)] = part.shard.by_expert(value)
+            with self._deferring_errors():
+                if whole is None:
+                    whole = value.new_empty(part.shard.full_shape)
+                part.shard.by_expert(whole)[list(part.shard.experts)] = part.shard.by_expert(value)
         return whole
 
     def _receive(self, rank: int, part: _Part) -> Any:
