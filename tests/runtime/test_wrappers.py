@@ -169,6 +169,21 @@ def test_every_rank_gets_the_same_norm(four_ranks, rewritten_fixtures):
     assert others == [first] * 3
 
 
+def _gradient_that_is_a_view(folder):
+    model = simple(folder, "stacked", layers=1)
+    reference = copy.deepcopy(model)
+    for each in (epweave.parallelize(model), reference):
+        up = each.layers[0].moe.experts.up
+        up.grad = up.detach().mT.contiguous().mT
+    expected = nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+    torch.testing.assert_close(epweave.clip_grad_norm_(model, 0.1), expected)
+    assert_gradients(model, reference)
+
+
+def test_a_gradient_that_is_a_view_is_clipped_once(two_ranks, rewritten_fixtures):
+    two_ranks.run(_gradient_that_is_a_view, rewritten_fixtures)
+
+
 def _hard_steps(folder, kind):
     def checkpointed(model):
         for layer in epweave.parallelize(model).layers:

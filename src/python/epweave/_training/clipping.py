@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,23 +40,26 @@ def clip_grad_norm_(
 
     # Gradients by the number of ranks that hold a copy, and by what foreach kernels need alike.
     alike: dict[tuple[int, torch.device, torch.dtype], list[Tensor]] = {}
-    sharded: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
+    scaled: dict[tuple[type, torch.device, torch.dtype], list[Tensor]] = {}
     for parameter in model.parameters() if parameters is None else parameters:
         with without_subclass_functions():
             gradient, shards = parameter.grad, 1
         if isinstance(gradient, ShardedTensor):
-            sharded.setdefault((gradient.part.device, gradient.part.dtype), []).append(gradient)
-            shards, gradient = len(gradient.memory.partition.ranks), gradient.part
+            shards = len(gradient.memory.partition.ranks)
         elif isinstance(gradient, DTensor):
             axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
             shards *= math.prod(size for size, placement in axes if not placement.is_replicate())
             gradient = gradient.to_local()
-        if gradient is not None and gradient.is_sparse:
+        elif gradient is None:
+            continue
+        elif gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
-        if gradient is not None and gradient.numel():
-            key = stage // shards, gradient.device, gradient.dtype
-            alike.setdefault(key, []).append(gradient)
+        part = gradient.part if isinstance(gradient, ShardedTensor) else gradient
+        # A sharded one is scaled as such, also where it has no part, so that its stamps agree.
+        scaled.setdefault((type(gradient), part.device, part.dtype), []).append(gradient)
+        if part.numel():
+            alike.setdefault((stage // shards, part.device, part.dtype), []).append(part)
 
     some = next(model.parameters(), torch.empty(0))
     device = comm_device(layout.data, some.device)
@@ -78,8 +80,6 @@ def clip_grad_norm_(
     norm = (total if norm_type == math.inf else total ** (1 / norm_type)).float()
 
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    parts_of_sharded = {id(gradient.part) for each in sharded.values() for gradient in each}
-    plain = [[g for g in each if id(g) not in parts_of_sharded] for each in alike.values()]
-    for gradients in filter(None, (*plain, *sharded.values())):
-        multiply_all(gradients, scale.to(gradients[0].device))
+    for (_, where, _), gradients in scaled.items():
+        multiply_all(gradients, scale.to(where))
     return norm.to(device)
