@@ -117,9 +117,14 @@ def test_the_commands_and_their_settings(shell, tmp_path):
     shell("epweave revert models/")
     assert model.read_text() == source
 
-    preview, check = example("docs/commands.md", "sh", "ep.patch").splitlines()
-    shell(f"{preview}\ngit apply ep.patch && {check}", "-c")
+    explain, preview, check, revert = example("docs/commands.md", "sh", "ep.patch").splitlines()
+    assert "batched" in shell(explain)
+    apply = f"{preview}\ngit apply ep.patch && {check}"
+    shell(apply, "-c")
     assert "ep_enable" in model.read_text()
+    shell(revert)
+    assert model.read_text() == source
+    shell(apply, "-c")
 
     (tmp_path / "tools/epweave-rules").mkdir(parents=True)
     (tmp_path / "tools/epweave-rules/bank.toml").write_text(blocks("docs/rules.md", "toml")[0])
@@ -127,8 +132,62 @@ def test_the_commands_and_their_settings(shell, tmp_path):
     (settings,) = blocks("docs/settings.md", "toml")
     (tmp_path / "pyproject.toml").write_text(settings)
     shell(check)
+    (tmp_path / "bank.py").write_text(source.replace("self.experts", "self.bank"))
+    assert shell("epweave explain bank.py").endswith("by rule bank\n")
     (tmp_path / "pyproject.toml").write_text(settings.replace("exclude", "exlude"))
     assert example("docs/commands.md", "text", "EP020") in shell("! epweave rewrite 2>&1")
+
+
+def test_what_explain_prints(shell, tmp_path):
+    (tmp_path / "model.py").write_text(blocks("docs/guides/your-model.md", "python")[0])
+    command, shown = example("docs/rewriting.md", "console", "explain").split("\n", 1)
+    assert shell(command.removeprefix("$ ")) == shown
+    report = shell("epweave explain --output-format json model.py")
+    assert json.loads(report) == json.loads(example("docs/commands.md", "json", "files"))
+
+
+@pytest.mark.parametrize(
+    ("way", "old", "new"),
+    [
+        ("stepwise", "out[rows] +=", "x[rows] ="),
+        ("gathered", "return out", "return out + fused_moe(self.experts, x)"),
+    ],
+)
+def test_what_a_block_that_is_not_batched_becomes(shell, tmp_path, way, old, new):
+    source = blocks("docs/guides/your-model.md", "python")[0].replace(old, new)
+    if way == "gathered":
+        source = re.sub(r" +for i, expert .*\n.*\n.*\n", "", source)
+    (tmp_path / "model.py").write_text(source)
+    written = shell("epweave rewrite -q model.py && cat model.py")
+    assert textwrap.indent(example("docs/rewriting.md", "python", way), " " * 8) in written
+
+
+def test_a_forward_that_is_bound_to_an_instance(shell, tmp_path):
+    lines = example("docs/rewriting.md", "diff", "MethodType").splitlines(keepends=True)
+    source = (ROOT / "fixtures/blocks/bound_forward.py").read_text().partition("def build")[0]
+    before = "".join(line[1:] for line in lines if line[0] != "+")
+    (tmp_path / "model.py").write_text(
+        f"from types import MethodType\n{source}def bind(layer):\n{before}"
+    )
+    written = shell("epweave rewrite -q model.py && cat model.py")
+    assert written.endswith("".join(line[1:] for line in lines))
+
+
+def test_a_declared_attribute(shell, tmp_path):
+    source = "class OddName(nn.Module):\n    def forward(self, x):\n        return self.bank(x)\n"
+    (tmp_path / "model.py").write_text(source)
+    assert "self.bank" not in shell("epweave explain model.py")
+    (tmp_path / "pyproject.toml").write_text(example("docs/boundaries.md", "toml", "OddName"))
+    assert "self.bank" in shell("epweave explain model.py")
+
+
+def test_the_hook_of_the_guide(shell, tmp_path):
+    page = "docs/guides/your-model.md"
+    (tmp_path / "model.py").write_text(blocks(page, "python")[0])
+    (tmp_path / ".pre-commit-config.yaml").write_text(example(page, "yaml", "repos"))
+    hook = "PRE_COMMIT_HOME=.git/cache pre-commit run"
+    assert "Rewrote model.py" in shell(f"git init -q && git add . && ! {hook}")
+    assert "Passed" in shell(f"git add -u && {hook}")
 
 
 def _unspaced(code):

@@ -42,7 +42,7 @@ struct TaskRange {
   bool operator==(const TaskRange&) const = default;
 };
 
-// All that one rank needs in order to run a graph. docs/schedule.md describes each field.
+// All that one rank needs in order to run a graph. docs/internals.md describes each field.
 struct RuntimeConfig {
   std::string graph;
   Direction direction = Direction::kForward;

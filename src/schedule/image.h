@@ -6,7 +6,7 @@
 
 #include "schedule/config.h"
 
-// A config as bytes. docs/schedule.md gives the layout.
+// A config as bytes. docs/internals.md gives the layout.
 namespace epweave::schedule {
 
 inline constexpr std::uint32_t kImageVersion = 1;

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 import struct
 import subprocess
 import sys
 
 import pytest
+from manual import example
 
 GIB = 2**30
 QWEN3_235B = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
@@ -17,6 +17,11 @@ QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_s
 QWEN3_235B |= {"torch_dtype": "bfloat16"}
 QWEN3_30B = QWEN3_235B | {"hidden_size": 2048, "num_hidden_layers": 48}
 QWEN3_30B |= {"num_attention_heads": 32, "moe_intermediate_size": 768}
+GRANITE_1B = {"model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"]}
+GRANITE_1B |= {"hidden_size": 1024, "num_hidden_layers": 24, "vocab_size": 49155}
+GRANITE_1B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
+GRANITE_1B |= {"num_local_experts": 32, "num_experts_per_tok": 8, "intermediate_size": 512}
+GRANITE_1B |= {"torch_dtype": "bfloat16"}
 
 
 @pytest.fixture
@@ -131,20 +136,21 @@ def test_quantised_experts_are_frozen(hub_folder, run_epweave, method, words, bi
     assert row["weights"] - row["gradients"] == pytest.approx(counts["expert"] * bits / 64, 0.001)
 
 
-def test_a_name_on_the_hub_is_found_in_the_cache(plan, refusal, repository, tmp_path, monkeypatch):
-    page = (repository / "docs/planning.md").read_text().replace("\\\n", "")
-    download, command = re.search(r"(hf download .*)\nepweave plan (.*)", page).groups()
-    name, *flags = command.split()
+def test_a_name_on_the_hub_is_found_in_the_cache(plan, refusal, run_epweave, tmp_path, monkeypatch):
+    download, command = example("docs/planning.md", "sh", "hf download").splitlines()
+    name, *flags = command.split()[2:]
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     assert f"`{download}`" in refusal("plan", name, *flags)
     model = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
-    for revision, config in [("0" * 40, QWEN3_235B), ("1" * 40, QWEN3_30B)]:
+    for revision, config in [("0" * 40, QWEN3_235B), ("1" * 40, GRANITE_1B)]:
         (model / "snapshots" / revision).mkdir(parents=True)
         (model / revision).write_text(json.dumps(config))
         (model / "snapshots" / revision / "config.json").symlink_to(f"../../{revision}")
     (model / "refs").mkdir()
     (model / "refs/main").write_text("1" * 40)
     assert plan(name, *flags) == plan(model / "snapshots" / ("1" * 40), *flags)
+    table = example("docs/planning.md", "text", "fits")
+    assert table in run_epweave("plan", name, *flags).stdout.decode()
 
 
 def test_records_give_the_same_peak_in_any_order(hub_folder, plan):

@@ -22,7 +22,7 @@ TRAINED = "not torch.equal(model.lm_head.weight, build_model().lm_head.weight)"
 SHARDED = "len(epweave.local_experts(model.model.layers[0].mlp)) == 3"
 EXAMPLES = [
     ("README.md", "parallelize", SHARDED),
-    ("docs/in-memory.md", "from_pretrained", SHARDED),
+    ("docs/in-memory.md", "AutoModelForCausalLM", SHARDED),
     ("docs/schedule.md", "scheduled", SHARDED),
     ("docs/training.md", "this_ranks_batches", TRAINED),
     ("docs/quantization.md", "four_bits", "model.is_loaded_in_4bit"),
@@ -139,7 +139,7 @@ def _run(folder, make_names, steps):
     with contextlib.chdir(folder):
         names = make_names(start)
         for code, after in steps:
-            exec(re.sub(r'"Qwen/[^"]*"', repr(start), code), names)
+            exec(re.sub(r'"ibm-granite/[^"]*"', repr(start), code), names)
             dist.barrier()
             assert eval(after, names), after
 
@@ -166,10 +166,10 @@ stage, styles = model, {"lm_head": ColwiseParallel()}
 def test_a_published_copy(two, binary, tmp_path):
     installed = Path(importlib.util.find_spec("transformers").origin).parents[1]
     words = (
-        example("docs/builds.md", "sh", "--out").replace("site-packages", str(installed)).split()
+        example("docs/in-memory.md", "sh", "--out").replace("site-packages", str(installed)).split()
     )
     subprocess.run([binary, *words[1:]], cwd=tmp_path, check=True)
-    code = example("docs/builds.md", "python", "qwen_ep").replace("checkpoint", "start")
+    code = example("docs/in-memory.md", "python", "qwen_ep").replace("checkpoint", "start")
     code = f"import sys; sys.path.append({str(tmp_path)!r})\n{code}"
     after = f"{SHARDED} and type(model).__module__.startswith('qwen_ep')"
     two.run(_run, tmp_path, _names, [(code, after)])
