@@ -181,6 +181,13 @@ def test_a_declared_attribute(shell, tmp_path):
     assert "self.bank" in shell("epweave explain model.py")
 
 
+def test_records(shell, tmp_path):
+    source = blocks("docs/guides/your-model.md", "python")[0]
+    (tmp_path / "my_model.py").write_text(f"{source}build = SparseBlock\n")
+    shell(example("docs/boundaries.md", "sh", "records.json"))
+    assert "ep_enable" in (tmp_path / "my_model.py").read_text()
+
+
 def test_the_hook_of_the_guide(shell, tmp_path):
     page = "docs/guides/your-model.md"
     (tmp_path / "model.py").write_text(blocks(page, "python")[0])

@@ -62,7 +62,6 @@ def main():
         max_steps=options.steps,
         per_device_train_batch_size=1,
         learning_rate=2e-3,
-        lr_scheduler_type="constant",
         logging_steps=1,
         use_cpu=not on_gpu,
         bf16=on_gpu,
