@@ -2,6 +2,8 @@
 
     torchrun --nproc-per-node 2 finetune.py ibm-granite/granite-3.1-1b-a400m-instruct text.txt out
 
+That model's weights, gradients and optimizer state take about 12 GB on each of the two ranks.
+
 Run it again with more --steps to resume, on any number of ranks. Afterwards stock transformers
 loads the result, with no epweave: AutoModelForCausalLM.from_pretrained("out/model").
 """
