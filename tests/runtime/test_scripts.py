@@ -1,29 +1,19 @@
-"""Data-parallel scripts give the same results and files with the line as without it.
-
-Each runs twice on the same ranks, and what it returns is compared. `run.model()` is the script's
-model, with or without the line, and `run.wrapped()` the same inside DDP.
-"""
+"""Data-parallel scripts give the same results and files with the line as without it."""
 
 import copy
-import dataclasses
 import functools
-from pathlib import Path
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from meshes import plan_for, simple
-from parity import assert_close, loss_of, whole
 from safetensors.torch import load_file, save_file
+from scripts import adamw, batch, compare, experts, inner, loss, rank, sgd, train, weights
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.utils import _pytree as pytree
-
-import epweave
 
 SCRIPTS, UNDER_FSDP = {}, {}
 
@@ -36,62 +26,6 @@ def script(function):
 def also_under_fsdp(function):
     UNDER_FSDP[function.__name__] = function
     return script(function)
-
-
-@dataclasses.dataclass
-class Run:
-    plain: Any
-    line: Any
-    wrap: Any
-    path: Path
-
-    def model(self):
-        return self.line(self.plain())
-
-    def wrapped(self):
-        return self.wrap(self.model())
-
-
-def rank():
-    return dist.get_rank()
-
-
-def batch(step, number=None):
-    seed = 100 * step + (rank() if number is None else number)
-    return torch.randint(32, (6, 8), generator=torch.Generator().manual_seed(seed))
-
-
-def loss(model, step=0):
-    return loss_of(model(batch(step))) / 10
-
-
-def train(model, optimizer, steps=range(2), before_step=lambda: None, extra=lambda: 0):
-    for step in steps:
-        (loss(model, step) + extra()).backward()
-        before_step()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-
-
-def adamw(model, **options):
-    return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, **options)
-
-
-def inner(model):
-    return getattr(model, "module", model)
-
-
-def experts(model):
-    return [p for name, p in model.named_parameters() if ".experts." in name]
-
-
-def weights(model):
-    return inner(model).state_dict()
 
 
 @script
@@ -198,6 +132,12 @@ def muon(run):
     train(model, torch.optim.Muon(matrices), range(1))
     # It works in bfloat16, so only the size of each update is steady.
     return [((a - b).norm() / 0.01).round() for a, b in zip(matrices, before, strict=True)]
+
+
+@script
+def the_order_of_an_optimizers_state(run):
+    train(model := run.wrapped(), optimizer := adamw(model), range(1))
+    return list(optimizer.state_dict()["state"])
 
 
 @script
@@ -329,6 +269,34 @@ def rank_0_keeps_the_best_weights(run):
 
 
 @script
+def rank_0_keeps_a_moving_average(run):
+    model, seen = run.wrapped(), []
+    optimizer = sgd(model)
+    average = copy.deepcopy(inner(model)).requires_grad_(False) if rank() == 0 else None
+    for step in range(2):
+        train(model, optimizer, [step])
+        if average is not None:
+            with torch.no_grad():
+                torch._foreach_lerp_([*average.parameters()], [*model.parameters()], 0.5)
+                seen.append(average(batch(9)))
+    train(model, optimizer, [2])
+    with torch.no_grad():  # On rank 0, this is the second copy.
+        return seen, copy.deepcopy(inner(model))(batch(8))
+
+
+@script
+def rank_0_saves_in_a_thread(run):
+    train(model := run.wrapped(), optimizer := sgd(model))
+    with ThreadPoolExecutor() as pool:
+        if rank() == 0:
+            state = {key: value.to("cpu", copy=True) for key, value in weights(model).items()}
+            pool.submit(torch.save, state, run.path)
+        train(model, optimizer)
+    dist.barrier()
+    return torch.load(run.path)
+
+
+@script
 def rank_0_evaluates(run):
     model, seen = run.wrapped(), []
     optimizer = sgd(model)
@@ -392,53 +360,17 @@ def buffers(run):
     return weights(train(model, sgd(model))), alone.seen
 
 
-def _plain_values(result):
-    def plain(leaf):
-        return whole(leaf).detach().clone() if torch.is_tensor(leaf) else leaf
-
-    return pytree.tree_flatten_with_path(pytree.tree_map(plain, result))[0]
-
-
-def _scattered(model):
-    """As after `rebalance`: no rank's experts are neighbours."""
-    plan = plan_for(model, [[0, 2], [1, 3]], dp_size=dist.get_world_size())
-    return epweave.parallelize(model, plan=plan)
-
-
-LINES = {
-    "even": (functools.partial(epweave.parallelize, ep_size=2), DistributedDataParallel),
-    "scattered": (_scattered, DistributedDataParallel),
-    "fsdp": (functools.partial(epweave.parallelize, ep_size=2), epweave.fully_shard),
-}
-
-
-def _compare(folder, function, lines, temporary):
-    for kind in ("stacked", "listed"):
-        plain = functools.partial(copy.deepcopy, simple(folder, kind, experts=4, layers=1))
-        found = {}
-        for name in ("without", *lines):
-            line, wrap = LINES.get(name, (lambda model: model, DistributedDataParallel))
-            found[name] = _plain_values(function(Run(plain, line, wrap, temporary / (kind + name))))
-            dist.barrier()
-            for (path, actual), (_, expected) in zip(found[name], found["without"], strict=True):
-                where = f"{kind}, {name}, {pytree.keystr(path)}"
-                if torch.is_tensor(expected):
-                    assert_close(actual, expected, where, 1e-4)
-                else:
-                    assert actual == expected, where
-
-
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_on_two_ranks(two_ranks, rewritten_fixtures, tmp_path, name):
-    two_ranks.run(_compare, rewritten_fixtures, SCRIPTS[name], ["even", "scattered"], tmp_path)
+    two_ranks.run(compare, rewritten_fixtures, SCRIPTS[name], ["even", "scattered"], tmp_path)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_with_replicas(four_ranks, rewritten_fixtures, tmp_path, name):
-    four_ranks.run(_compare, rewritten_fixtures, SCRIPTS[name], ["even"], tmp_path)
+    four_ranks.run(compare, rewritten_fixtures, SCRIPTS[name], ["even"], tmp_path)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="epweave.fully_shard needs torch 2.13")
 @pytest.mark.parametrize("name", UNDER_FSDP)
 def test_under_fully_shard(any_ranks, rewritten_fixtures, tmp_path, name):
-    any_ranks.run(_compare, rewritten_fixtures, SCRIPTS[name], ["fsdp"], tmp_path)
+    any_ranks.run(compare, rewritten_fixtures, SCRIPTS[name], ["fsdp"], tmp_path)

@@ -27,6 +27,7 @@ from .._ranks.channel import Header
 from .._sharding.local import Entry, is_quantized, local_rows, replaced
 from .._sharding.tensor import ShardedTensor
 from .._sharding.weights import Held
+from .gradient_hooks import take_over_hooks, through_hooks
 from .places import saving_places_in
 
 Bypass = Callable[[], contextlib.AbstractContextManager[None]]  # Turns the block's toggle off.
@@ -53,7 +54,9 @@ class Gathering:
             self.rows = {
                 at: local_rows(entry, partition, sets[0].weights.scale)
                 for at, ((entry, partition), *_) in enumerate(self._places)
-                if partition.own is not None
+                # A hook must run on every rank.
+                if (entry.tensor.requires_grad and take_over_hooks(entry.tensor))
+                or partition.own is not None
             }
         self.trained = [tensor.requires_grad for tensor in self._sharded]
         self._weights: list[Weight] = []
@@ -148,6 +151,8 @@ class Gathering:
             if leaf.grad is not None:
                 totals[at] = leaf.grad if (total := totals[at]) is None else leaf.grad + total
         self.release()
+        for at, (weight, total) in enumerate(zip(self._sharded, totals, strict=True)):
+            totals[at] = None if total is None else through_hooks(weight, total)
         header = self._header._replace(stage="summing its experts' gradients")
         with torch.no_grad(), without_dispatch_modes():
             sums = reduce_scatter(self.channel, header, self._weights, totals)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,10 +29,12 @@ def running_node() -> Any:
 
 
 @defined_in("torch._tensor")
-def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    """Those that run before its gradient is accumulated, and those that run after."""
-    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return [hook for table in tables if table for hook in table.values()]
+def gradient_hooks(leaf: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of those that run before its gradient is accumulated, and of those after."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(leaf, name) is None:
+            setattr(leaf, name, OrderedDict())
+    return leaf._backward_hooks, leaf._post_accumulate_grad_hooks
 
 
 @defined_in("torch.distributed.tensor._api")

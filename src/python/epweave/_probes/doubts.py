@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._compat.torch import global_call_hooks, submodules
+from .._sharding.stacked_weights import StackedWeights
+from .._sharding.weights import Weights
 from .effects import ANY_ATTRIBUTE, Effects, as_read, effects_of_loops
 from .reach import Reach, package_of
 from .wrappers import calls_any, wrappers_of
@@ -40,6 +42,19 @@ def doubts_of_experts(experts: Reach) -> Iterator[Doubt]:
     if experts.met_apart:
         yield Doubt("one expert can reach another", "Combine them in the block")
     yield from _collectives("the experts", experts)
+
+
+def doubts_of_stacks(weights: Weights) -> Iterator[Doubt]:
+    for name in weights.missing() if isinstance(weights, StackedWeights) else ():
+        yield Doubt(f"`{name}` is no longer a weight of its own", "Remove its parametrization")
+
+
+def doubts_of_gradients(hooks: Iterable[tuple[str, dict[int, Any]]]) -> Iterator[Doubt]:
+    """These matter only in training. `_boundary/gradient_hooks.py` says why."""
+    for name, table in hooks:
+        if any(package_of(hook) != "epweave" for hook in table.values()):
+            cause = f"there is a hook on the gradient of `{name}`"
+            yield Doubt(cause, "Remove it, and read or change `.grad` after backward()")
 
 
 class BlockCode:

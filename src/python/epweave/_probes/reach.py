@@ -14,7 +14,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sized
+from collections.abc import Callable, Collection, Hashable, Iterable, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ class Reach:
         self.functions: list[types.FunctionType] = []  # But for those of stateless packages.
         self.places: list[Place] = []
         self.tables: list[Sized] = []  # If one changes its length, there is more to find.
-        self.hooks: list[tuple[str, Mapping[Any, Any]]] = []
+        self.hooks: list[tuple[str, dict[int, Any]]] = []
         self.called: list[nn.Module] = []  # Those that `call` was given.
         self.modules: list[nn.Module] = []  # Those that may be called.
         # By name: each tensor and container of that name, and each table that has the name.

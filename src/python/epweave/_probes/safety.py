@@ -8,6 +8,7 @@ travels in the header, since an expert would serve every rank with its own rank'
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
 import zlib
 from collections.abc import Hashable, Sequence
@@ -17,12 +18,20 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import global_call_hooks, version_of, without_dispatch_modes
+from .._compat.training import gradient_hooks
 from .._compat.transformers import is_choice_of_kernel
 from .._ranks.channel import Channel, Header
 from .._sharding.listed_weights import ListedWeights
 from .._sharding.sliced_weights import InlineWeights, SlicedWeights
 from .._sharding.weights import Weights
-from .doubts import BlockCode, Doubt, doubts_of_experts, stateless_members
+from .doubts import (
+    BlockCode,
+    Doubt,
+    doubts_of_experts,
+    doubts_of_gradients,
+    doubts_of_stacks,
+    stateless_members,
+)
 from .effects import ANY_ATTRIBUTE
 from .reach import MISSING, Place, Reach
 from .wrappers import expert_code
@@ -69,7 +78,8 @@ class Safety:
         values = [read() for read in self._reads]
         modes = [each.training is module.training for each in self._modules]
         versions = [*map(_version, self._tensors)]
-        if not all(map(operator.is_, values, self._values)) or (modes, versions) != self._marks:
+        marks = modes, versions, self._in_training()
+        if not all(map(operator.is_, values, self._values)) or marks != self._marks:
             self._note_changes(values)
 
     def settings(self) -> list[tuple[str, str]]:
@@ -95,11 +105,14 @@ class Safety:
             code for code in around if code.has_rounds
         ):  # It may call any of their methods.
             reach.mention(name for name in code.whole.effects.mentioned if name != ANY_ATTRIBUTE)
-        doubts = (d for code in around for d in code.doubts(reach))
+        doubts = itertools.chain(doubts_of_stacks(weights), *(c.doubts(reach) for c in around))
         self._of_code = next(doubts_of_experts(reach), None) or next(doubts, None)
 
-        hooks = (table for each in (reach, *(c.whole for c in around)) for _, table in each.hooks)
-        self._tables = [*reach.tables, *hooks, *global_call_hooks()]
+        parameters = (shard for shard in weights.shards() if isinstance(shard.tensor, nn.Parameter))
+        hooks = [(each.name, table) for each in parameters for table in gradient_hooks(each.tensor)]
+        self._of_gradients = next(doubts_of_gradients(hooks), None)
+        hooks += (pair for each in (reach, *(c.whole for c in around)) for pair in each.hooks)
+        self._tables = [*reach.tables, *(table for _, table in hooks), *global_call_hooks()]
         self._module, self._lengths = holder, [*map(len, self._tables)]
         self._modules = reach.modules
         self._places = [place for place in reach.places if place.name not in reach.caches]
@@ -124,14 +137,19 @@ class Safety:
         self._values = values
         self._conclude()
 
+    def _in_training(self) -> Doubt | None:
+        """Also without gradients, for the first pass of reentrant checkpointing."""
+        is_training = self._weights.module.training or torch.is_grad_enabled()
+        return self._of_gradients if is_training else None
+
     def _conclude(self) -> None:
         tensors = [(p, v) for p, v in zip(self._places, self._values, strict=True) if _is_value(v)]
         self._tensors = [tensor for _, tensor in tensors]
         training = self._weights.module.training
         modes = [each.training is training for each in self._modules]
-        self._marks = modes, [*map(_version, self._tensors)]
+        self._marks = modes, [*map(_version, self._tensors)], self._in_training()
         computed = next((_is_computed(p) for p, tensor in tensors if tensor.requires_grad), None)
-        self.doubt = self._of_code or computed
+        self.doubt = self._of_code or computed or self._in_training()
         self.checksum = IN_DOUBT if self.doubt else zlib.crc32(repr(self.settings()).encode())
         self.outline = zlib.crc32(repr((self._summaries, modes)).encode())
 

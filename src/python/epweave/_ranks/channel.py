@@ -42,6 +42,8 @@ AWAY = "elsewhere"
 _SHORT_WAIT, _LONG_WAIT = 0.5, 5
 _log = logging.getLogger("epweave")
 _COPY_STRIDE = 1 << 32
+_NO_SUCH_COPY = -1  # As a digest, which is a hash and so never -1.
+_PLAIN_MODEL = "Trace a model that is not parallel, and has loaded this one's state_dict()"
 _SAME_ORDER = (
     "While gradients are on, every rank must enter the same blocks in the same order, "
     "forward and backward; call a block with zero rows where a rank has nothing for it"
@@ -142,6 +144,9 @@ class Channel:
         self._finish_telling()
         self._has_raised = False
         if header.stage == FORWARD:
+            if torch.jit.is_tracing():
+                cause = "a trace cannot hold what other ranks compute"
+                raise refusal(self.sets[header.block].label, cause, _PLAIN_MODEL)
             header = self._for_a_block(header)
         try:
             return self._meet(header, private, counts)
@@ -225,15 +230,17 @@ class Channel:
 
     def _have_same_weights(self, turn: Header, headers: list[Header]) -> bool:
         """With gradients, it is an error if they have not."""
-        block = self.sets[turn.block]
+        block = self.sets.get(turn.block)
         if any(other.place != turn.place for other in headers):  # Those that help have yet to say.
-            digest = block.weights.digest()
+            digest = block.weights.digest() if block else _NO_SUCH_COPY
             headers = self._checked(Header("serving", turn.block, digest=digest)).headers
-        if len({other.digest for other in headers}) == 1 or block.weights.reconcile():
+        digests = {other.digest for other in headers}
+        is_known = block is not None and _NO_SUCH_COPY not in digests
+        if block and is_known and (len(digests) == 1 or block.weights.reconcile()):
             return True
         if turn.stage == NO_GRAD:
             return False
-        raise different_weights(block.label)
+        raise different_weights(block.label) if block and is_known else self._out_of_step(headers)
 
     def _going_alone(self) -> PeersAway:
         if not self._has_said_alone:

@@ -34,6 +34,7 @@ _REQUESTS = 0  # Their tag. Each answer has a tag of its own.
 _WHERE, _LEAVING = -1, -2
 _BLOCKED_SECONDS = 5
 _THREAD_NAME = "epweave"
+_COLLECTIVES = dist.barrier.__module__, torch.nn.parallel.DistributedDataParallel.__module__
 
 
 class Request(NamedTuple):
@@ -131,7 +132,7 @@ class Server:
         if self.is_leaving:
             return Whereabouts("has reached the end of its script", False)
         frame: Any = thread_frames().get(threading.main_thread().ident or 0)
-        in_collective = frame.f_globals.get("__name__") == dist.barrier.__module__
+        in_collective = frame.f_globals.get("__name__") in _COLLECTIVES
         call = frame.f_code.co_name
         while frame.f_back is not None and _is_library(frame):
             if not frame.f_code.co_name.startswith(("_", "<", "wrapper", "decorate")):

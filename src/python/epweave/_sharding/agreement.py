@@ -64,11 +64,12 @@ def settle(store: Store, are_alike: bool, kept: Iterable[Any]) -> None:
         stamps = [memory.stamp for memory in memories if id(memory) not in weights]
         everyone = [Counter(theirs) for theirs in gather_objects(stamps, store.layout.data)]
         lone = {s for s in stamps if any(theirs[s] != everyone[0][s] for theirs in everyone)}
-        made = [(m, _whole(m)) for m in memories if m.stamp in lone and id(m) not in weights]
-        gather_objects(None, store.layout.data)  # All have read.
-        for memory, whole in made:
-            if whole is not None:
-                memory.local, memory.partition = whole, Partition(store, [store.rank], (), [()])
+        with store.settling:
+            made = [(m, _whole(m)) for m in memories if m.stamp in lone and id(m) not in weights]
+            gather_objects(None, store.layout.data)  # All have read.
+            for memory, whole in made:
+                if whole is not None:
+                    memory.local, memory.partition = whole, Partition(store, [store.rank], (), [()])
     for memory in memories:
         memory.recipe, memory.depth = None, 0
     store.young.clear()

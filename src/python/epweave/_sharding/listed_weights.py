@@ -65,6 +65,8 @@ class ListedWeights(Weights):
 
     def __getitem__(self, key: str) -> Any:
         table, last = self._place_of(key)
+        if last not in table:
+            raise self.recounted_late()
         return table[last]
 
     def expert(self, number: int) -> Any:

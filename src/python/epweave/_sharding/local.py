@@ -60,6 +60,13 @@ class Entry(NamedTuple):
         dim: int | None = vars(self.module).get(DIVIDED, {}).get(self.key)
         return dim
 
+    def is_misplaced(self, partition: Partition) -> bool:
+        """As one is that comes from another expert, or from before `rebalance`."""
+        tensor = self.tensor
+        if type(tensor) is not ShardedTensor or self.divided_along is not None:
+            return False
+        return tensor.window is not None or tensor.memory.partition is not partition
+
     def note_sharded(self) -> None:
         vars(self.module).setdefault(_SHARDED, set()).add(self.key)
 
@@ -109,14 +116,18 @@ def local_rows(entry: Entry, partition: Partition, scale: float) -> Tensor:
     A gradient for it should sum over the expert group's batches. `scale` makes it their mean.
     """
     tensor, link = entry.tensor, vars(entry.module).get(LINKS, {}).get(entry.key)
-    if type(tensor) is not ShardedTensor:  # A buffer, a new adapter, or from `functional_call`.
+    is_misplaced = entry.is_misplaced(partition)
+    # A plain one is a buffer, a new adapter, or from `functional_call`.
+    if is_misplaced or type(tensor) is not ShardedTensor:
         if tensor.requires_grad and torch.is_grad_enabled():
+            what = "another rank's expert's" if is_misplaced else "a plain"
             raise refusal(
                 f"`{entry.key}` of {type(entry.module).__name__}",
-                "a plain tensor that needs a gradient stands in for this sharded weight",
+                f"{what} tensor that needs a gradient stands in for this sharded weight",
                 "Give it its values with load_state_dict or copy_",
             )
-        part = partition.cut(tensor.detach(), partition.holder)
+        whole = tensor.full_tensor() if is_misplaced else tensor.detach()
+        part = partition.cut(whole, partition.holder)
         return nn.Parameter(part, False) if isinstance(tensor, nn.Parameter) else part
     with without_subclass_functions():
         if tensor.requires_grad and torch.is_grad_enabled():

@@ -99,6 +99,9 @@ def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 def _reshape_in_place(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     target = args[0]
+    if operator.function is torch.ops.aten.set_.source_Tensor and type(target) is ShardedTensor:
+        target.data = args[1]
+        return target
     if operator.name.startswith(("set_", "resize_")) or type(target) is not ShardedTensor:
         raise refusal(
             f"`{operator.name}`",

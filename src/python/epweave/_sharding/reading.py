@@ -109,6 +109,18 @@ def wholes(
     """A copy of each. `at_once` is for a caller who knows that no rank is about to write, and
     `is_patient=False` for one who also knows that none is behind.
     """
+    if not tensors:
+        return []
+    with tensors[0][0].partition.store.settling:
+        return _wholes(tensors, device, at_once, is_patient)
+
+
+def _wholes(
+    tensors: Sequence[tuple[Memory, Window | None]],
+    device: torch.device | None,
+    at_once: bool,
+    is_patient: bool,
+) -> list[Tensor]:
     plans = []
     for memory, wanted in tensors:
         view = wanted and view_of(memory.partition, memory.shape, wanted)

@@ -107,6 +107,10 @@ class StackedWeights(Weights):
                 stacks[name] = LocalShard(path, entry.tensor, experts, shape, rows, entry=entry)
         return stacks
 
+    def missing(self) -> list[str]:
+        """The stacks that have been taken out of the module since."""
+        return sorted(self.stacked.keys() - self._stacks().keys())
+
     def shards(self) -> Iterator[LocalShard]:
         stacks = self._stacks()
         yield from (shard for shard in stacks.values() if shard.entry.parameter is not None)

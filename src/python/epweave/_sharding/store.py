@@ -23,6 +23,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.training import backward_pass_id
+from .._errors import ExpertParallelError, refusal
 from .._ranks.layout import Layout
 from .._ranks.replicas import as_bytes
 from .._ranks.server import Request
@@ -50,7 +52,7 @@ class Memory:
     """What a sharded tensor and its views share: this rank's part, contiguous, and its stamp."""
 
     __slots__ = (
-        *("__weakref__", "depth", "is_mean", "is_pending", "offers", "partition"),
+        *("__weakref__", "arrived_in", "depth", "is_mean", "is_pending", "offers", "partition"),
         *("pointed", "recipe", "shape", "sides", "stamp", "stored"),
     )
 
@@ -63,6 +65,7 @@ class Memory:
         self.depth = 0  # Of the recipe.
         self.offers: list[Offer] | None = None
         self.pointed: Any = None  # A weak reference to a whole copy, whose address was asked for.
+        self.arrived_in: int | None = None  # Of a weight: the last pass that gave it a gradient.
         # Of a gradient. See `_training/experts.py`.
         self.is_mean = self.is_pending = False
         self.sides: tuple[Tensor, ...] = ()
@@ -89,7 +92,12 @@ class Memory:
         """Only torch.distributed.checkpoint copies one by itself, to stage it."""
         return Memory(self.local.to("cpu", copy=True), self.shape, self.partition, self.stamp)
 
+    def check_may_change(self) -> None:
+        if self.arrived_in == backward_pass_id() and self.partition.store.layout.data.size() > 1:
+            raise early_step("an expert's weight")
+
     def begin_write(self) -> None:
+        self.check_may_change()
         self.unpack()
         store = self.partition.store
         while store.readers and time.monotonic() < max(store.readers.values(), default=0):
@@ -106,6 +114,11 @@ class Memory:
         self.partition.store.note_work(self.local)
         torch.autograd.graph.increment_version(self.local)
         self.stamp = stamp
+
+
+def early_step(where: str) -> ExpertParallelError:
+    cause = "it is stepped during the backward pass, before the gradients have been averaged"
+    return refusal(where, cause, "Update the weights after backward(), with another optimizer")
 
 
 class Offer:
@@ -172,6 +185,7 @@ class Store:
         self.layout, self.server = layout, layout.server
         self.rank = self.server.rank
         self.lock = threading.RLock()
+        self.settling = threading.RLock()  # A script's thread may be saving what is made whole.
         self.memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
         # Not in globals, which would keep the process groups open for ever.
         self.partitions: weakref.WeakValueDictionary[Any, Partition] = weakref.WeakValueDictionary()
@@ -281,9 +295,10 @@ class Store:
     def _answer(self, peer: int, query: Query) -> tuple[Status, Tensor | None] | None:
         if (offer := self._offers.get(query.key)) is not None:
             data = self._copied(offer.part, None)
-            offer.pending -= collections.Counter([peer])
-            self.readers.pop(peer, None)
-            self._drop_if_read(query.key)
+            if not query.at_once:  # That is a recipe's read, and the script's is still to come.
+                offer.pending -= collections.Counter([peer])
+                self.readers.pop(peer, None)
+                self._drop_if_read(query.key)
             return Status.OFFERED, data
         is_stopped = self.server.is_leaving or self.layout.channel.is_waiting_for_all
         if not (query.at_once or is_stopped or self._reads or self._is_away):

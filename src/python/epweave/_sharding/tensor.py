@@ -141,12 +141,10 @@ class ShardedTensor(Tensor):
                 f"its `.data` of the shape {tuple(self.shape)} is given one of {tuple(new.shape)}",
                 "Resize the experts before calling parallelize",
             )
+        self.memory.check_may_change()
         if not isinstance(new, ShardedTensor):
             Copy.watch(partition.store, id(self), subclass.base_of(new))
-            new = ShardedTensor.from_whole(new, partition)
-        elif new.partition is not partition or new.window is not None:
-            new = ShardedTensor.from_whole(new.full_tensor(), partition, new.stamp)
-        self.rebind(new)
+        self.rebind(held_as(new, partition))
 
     def rebind(self, new: ShardedTensor) -> None:
         """Stays the same object to autograd and optimizers, and shares the memory of `new`."""
@@ -244,6 +242,15 @@ class ShardedTensor(Tensor):
         if self.partition is None:
             return self.full_tensor()
         return chunks.at(index.offset, self.shape, self.partition, self.part)
+
+
+def held_as(value: Tensor, partition: Partition) -> ShardedTensor:
+    """`value` itself if it is held like that already."""
+    if type(value) is not ShardedTensor:
+        return ShardedTensor.from_whole(value, partition)
+    if value.window is None and value.memory.partition is partition:
+        return value
+    return ShardedTensor.from_whole(value.full_tensor(), partition, value.stamp)
 
 
 def is_packed(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .._compat.torch import version_of, without_subclass_functions
+from .._errors import ExpertParallelError, refusal
 from .._ranks.placement import Placement
 from .agreement import reconcile
 from .execution import copies_of
@@ -23,7 +24,7 @@ from .local import Entry, local_rows, replaced, shard_in_place
 from .partition import Partition, runs_of
 from .stamps import stamp_of
 from .store import Store
-from .tensor import ShardedTensor, is_packed
+from .tensor import ShardedTensor, held_as, is_packed
 
 
 class LocalShard(NamedTuple):
@@ -133,17 +134,25 @@ class Weights(abc.ABC):
     def held(self, number: int | None = None) -> list[Held]:
         """What all experts have, or what belongs to one outright."""
         if self._listed_at != Weights.changes and not self._is_open:
-            self._held, self._by_expert, self._listed_at = [], {}, Weights.changes
+            self._held, self._by_expert = [], {}
             Weights.lists.update(m for m in self.module.modules() if type(m) is nn.ModuleList)
             known: dict[Any, Partition] = {}
             for shard in (*self.shards(), *self.sliced_buffers()):
+                dim = int(shard.interleaved)
+                if shard.full_shape and shard.tensor.shape[dim] != shard.full_shape[dim]:
+                    raise self.recounted_late()
                 key = shard[3:6] if shard.full_shape else self.placement.owners[shard.experts[0]]
                 if key not in known:
                     known[key] = shard.partition(self.placement, self.store)
                 self._held.append(held := Held(shard.entry, known[key]))
                 if shard.full_shape is None:
                     self._by_expert.setdefault(shard.experts[0], []).append(held)
+            self._listed_at = Weights.changes
         return self._held if number is None else self._by_expert.get(number, [])
+
+    def recounted_late(self) -> ExpertParallelError:
+        cause = "experts were added to it or taken from it after parallelize"
+        return refusal(self.label, cause, "Change their number before calling parallelize")
 
     def unsharded(self) -> list[Held]:
         """Parameters that were added since, as adapters are."""
@@ -160,6 +169,9 @@ class Weights(abc.ABC):
             if type(entry.tensor) is not ShardedTensor:  # It may be tied to an earlier one.
                 shard_in_place(entry.tensor, partition)
             entry.note_sharded()
+        for entry, partition in self.held():
+            if entry.is_misplaced(partition) and entry.parameter is not None:
+                ShardedTensor.rebind(entry.tensor, held_as(entry.tensor, partition))
 
     @contextlib.contextmanager
     def opened(self, number: int | None = None) -> Iterator[None]:

@@ -16,8 +16,7 @@ import torch
 from .._sharding import foreach
 from .._sharding.execution import Args, Kwargs, Writing, mapped, operator_for, stamp_for
 from .._sharding.partition import Partition
-from .._sharding.tensor import ShardedTensor
-from .local_step import held_as
+from .._sharding.tensor import ShardedTensor, held_as
 
 _BLOCK = 256
 _KERNELS = ("optimizer_update_32bit", "optimizer_update_8bit_blockwise")

@@ -22,7 +22,7 @@ from .averaging import mark_reduced, unmark
 from .backward_end import Work, at_end_of_backward
 from .ddp import DdpWatch
 from .overflow import all_finite, spoil
-from .reduction import on_any_rank, reduce_what_is_left
+from .reduction import finish_in_the_group, on_any_rank, reduce_what_is_left
 
 _numbers = itertools.count()
 _syncs: weakref.WeakSet[GradientSync] = weakref.WeakSet()
@@ -78,6 +78,7 @@ class GradientSync:
         self._number = next(_numbers)
         self._ddp = DdpWatch()
         self._in_forward = False
+        self._has_exchanged = False  # In this backward pass. The whole expert group is then in it.
         _syncs.add(self)
 
     @classmethod
@@ -89,7 +90,7 @@ class GradientSync:
         for boundary in itertools.islice(boundaries, 1):
             boundary.on_entry.append(sync._before_first_block)
         for expert_set in sync.parallel.sets:
-            expert_set.before_backward.append(sync.note_backward)
+            expert_set.before_backward.append(sync._note_exchange)
         sync.hook_parameters()
 
     @classmethod
@@ -117,7 +118,12 @@ class GradientSync:
         if is_first and self.fsdp is not None:
             self.fsdp.before_backward()
 
+    def _note_exchange(self) -> None:
+        self._has_exchanged = True
+        self.note_backward()
+
     def _abandon(self) -> None:
+        self._has_exchanged = False
         cause = "its backward pass has raised an error, such as a lack of memory"
         remedy = "Look for the error in that rank's log. The weights are as before the step"
         self.layout.channel.abandon("", refusal(type(self.model).__name__, cause, remedy))
@@ -149,7 +155,7 @@ class GradientSync:
         with without_subclass_functions():
             for parameter in parameters:
                 trains = parameter.requires_grad and parameter.grad_fn is None
-                if trains and hook not in gradient_hooks(parameter):
+                if trains and hook not in gradient_hooks(parameter)[1].values():
                     parameter.register_post_accumulate_grad_hook(hook)
                     if isinstance(parameter, ShardedTensor):
                         experts.watch(parameter)
@@ -157,6 +163,9 @@ class GradientSync:
     def _finish(self) -> None:
         if self.fsdp is not None:
             self.fsdp.after_backward()
+        has_exchanged, self._has_exchanged = self._has_exchanged, False
+        if has_exchanged and self.fsdp is None and (self.deferred or self._ddp.defers):
+            finish_in_the_group(self.model, self.layout)
         if self._ddp.defers:
             return
         by_ddp, is_done = self._ddp.note_backward()
@@ -196,18 +205,31 @@ class _Accumulated:
             sync.note_backward()
 
 
+def _exchanges_of(inputs: Sequence[Any]) -> tuple[list[GradientSync], list[Tensor]]:
+    """The models that have these sharded parameters, and a leaf behind each exchange with them.
+
+    An expert's owner needs the gradients of every rank's rows, so all must go back as far.
+    """
+    asked = {id(tensor) for tensor in inputs if type(tensor) is ShardedTensor}
+    syncs = GradientSync.holding(asked) if asked else []
+    sets = [s for sync in syncs for s in sync.parallel.sets]
+    sets = [s for s in sets if not asked.isdisjoint(map(id, s.weights.module.parameters()))]
+    return syncs, [leaf for each in sets for leaf in each.leaves.values()]
+
+
+def _autograd_backward(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if inputs := kwargs.get("inputs"):
+        kwargs = kwargs | {"inputs": (*inputs, *_exchanges_of(inputs)[1])}
+    return function(*args, **kwargs)
+
+
 def _autograd_grad(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`torch.autograd.grad`, which finds only this rank's listed experts in the graph."""
     inputs = pytree.tree_leaves(args[1])
     places = [at for at, t in enumerate(inputs) if type(t) is ShardedTensor and t.grad_fn is None]
-    syncs = GradientSync.holding({id(inputs[at]) for at in places})
+    syncs, leaves = _exchanges_of(inputs)
     if not syncs or is_in_backward() or not all(isinstance(x, Tensor) for x in args[0]):
         return function(*args, **kwargs)
-    # An expert's owner needs the gradients of every rank's rows, so all must go back as far.
-    asked = {id(inputs[at]) for at in places}
-    sets = [s for sync in syncs for s in sync.parallel.sets]
-    sets = [s for s in sets if not asked.isdisjoint(map(id, s.weights.module.parameters()))]
-    leaves = [leaf for each in sets for leaf in each.leaves.values()]
     lenient = kwargs | {"allow_unused": True, "materialize_grads": False}
     results = list(function(args[0], (*inputs, *leaves), *args[2:], **lenient))[: len(inputs)]
     for sync in syncs:
@@ -217,9 +239,9 @@ def _autograd_grad(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         flags = [flag for at in own for flag in experts.state_of(results[at])]
         flags, _ = on_any_rank(sync.model, sync.layout, "torch.autograd.grad", flags, ())
         due = {at: flags[2 * n + 1] for n, at in enumerate(own) if flags[2 * n]}
-        given = [inputs[at] for at in due], [results[at] for at in due], list(due.values())
+        given = [(inputs[at], results[at], has_sides) for at, has_sides in due.items()]
         with torch.no_grad():
-            for at, gradient in zip(due, experts.finished(sync.layout, *given), strict=True):
+            for at, gradient in zip(due, experts.finished(sync.layout, given), strict=True):
                 results[at] = gradient
     if kwargs.get("materialize_grads"):
         return tuple(
@@ -233,4 +255,5 @@ def _autograd_grad(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return tuple(results)
 
 
+foreach.SPECIAL[torch.autograd.backward] = _autograd_backward
 foreach.SPECIAL[torch.autograd.grad] = _autograd_grad

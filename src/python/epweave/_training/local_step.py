@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat.torch import without_subclass_functions
-from .._sharding.partition import Partition
 from .._sharding.stamps import code_of, stamp_of
-from .._sharding.tensor import ShardedTensor
+from .._sharding.tensor import ShardedTensor, held_as
 
 _ELEMENTWISE = "SGD Adam AdamW Adagrad Adadelta Adamax NAdam RAdam RMSprop Rprop ASGD"
 _KINDS = frozenset(getattr(torch.optim, name) for name in _ELEMENTWISE.split())
@@ -29,7 +28,7 @@ class LocalStep:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._state, self._groups = optimizer.state, optimizer.param_groups
-        self._own = list(self._groups)
+        self._own, self._started = list(self._groups), len(self._state)
         self._swapped: list[tuple[Tensor, ShardedTensor, int]] = []
         # Groups of their own, since a fused kernel cannot mix plain tensors with DTensors.
         groups: list[dict[str, Any]] = []
@@ -72,6 +71,10 @@ class LocalStep:
                         )
                     else:
                         state[name] = value
+        if len(self._state) > self._started:  # Its order is that of the keys in a saved file.
+            for parameter in (p for group in self._own for p in group["params"]):
+                if parameter in self._state:
+                    self._state[parameter] = self._state.pop(parameter)
 
 
 def held_like(parameter: ShardedTensor, value: Any) -> Any:
@@ -79,11 +82,3 @@ def held_like(parameter: ShardedTensor, value: Any) -> Any:
     if not isinstance(value, Tensor) or not value.dim() or value.shape != parameter.shape:
         return value
     return held_as(value, parameter.memory.partition)
-
-
-def held_as(value: Tensor, partition: Partition) -> ShardedTensor:
-    if type(value) is not ShardedTensor:
-        return ShardedTensor.from_whole(value, partition)
-    if value.window is None and value.memory.partition is partition:
-        return value
-    return ShardedTensor.from_whole(value.full_tensor(), partition, value.stamp)

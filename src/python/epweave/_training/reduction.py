@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from .averaging import average, is_reduced, mark_reduced
 from .dense import averaging_groups, check_sequence_parallel
 
 STAGE = "the end of a backward pass, or reduce_gradients"
+_DEFERRED = "the end of a backward pass in no_sync"
 
 
 @torch.no_grad()
@@ -63,18 +65,46 @@ def reduce_what_is_left(
         each = iter(flags)
         in_backward, states = next(each), [_State(next(each), next(each), next(each)) for _ in own]
         _reduce_dense(own, states, averaging_groups(layout, dense))
-        found = [(parameter, next(each), next(each)) for parameter in sharded]
-        due = [(p, p.grad, has_sides) for p, is_due, has_sides in found if is_due]
-        if due:
-            parameters, gradients, has_sides = zip(*due, strict=True)
-            results = experts.finished(layout, parameters, gradients, has_sides)
-            for parameter, gradient in zip(parameters, results, strict=True):
-                parameter.grad = gradient
-        for parameter, is_due, _ in found:
-            if not is_due and id(parameter) in unused:
-                parameter.grad = None
+        _finish_experts(layout, sharded, each, unused)
         agreement.settle(store, are_alike, everything.values())
     return in_backward
+
+
+@torch.no_grad()
+def finish_in_the_group(model: nn.Module, layout: Layout) -> None:
+    """After a pass in `no_sync`, whose gradients a script may read or change as under DDP."""
+    with without_subclass_functions():
+        sharded = [
+            p for p in model.parameters() if isinstance(p, ShardedTensor) and p.requires_grad
+        ]
+        flags = [flag for parameter in sharded for flag in experts.state_of(parameter.grad)]
+        flags, _ = on_any_rank(model, replace(layout, across=None), _DEFERRED, flags, ())
+        _finish_experts(layout, sharded, iter(flags), (), is_deferred=True)
+
+
+def _finish_experts(
+    layout: Layout,
+    parameters: Sequence[Tensor],
+    flags: Iterator[bool],
+    unused: Collection[int],
+    *,
+    is_deferred: bool = False,
+) -> None:
+    due = []
+    for parameter in parameters:
+        is_due, has_sides = next(flags), next(flags)
+        if is_due:
+            due.append((parameter, parameter.grad, has_sides))
+        elif id(parameter) in unused:
+            parameter.grad = None
+    results = experts.finished(layout, due, is_deferred=is_deferred)
+    for (parameter, before, _), gradient in zip(due, results, strict=True):
+        if type(before) is not Tensor:
+            parameter.grad = gradient
+            continue
+        before.copy_(gradient)
+        if not is_deferred:
+            mark_reduced(before)
 
 
 def _state_of(parameter: Tensor, unused: Collection[int]) -> tuple[bool, bool]:

@@ -20,7 +20,7 @@ from .._ranks.channel import different_weights
 from .._ranks.replicas import checksums, gather_objects
 from .._sharding import agreement
 from .._sharding.stamps import stamp_of
-from .._sharding.store import Store
+from .._sharding.store import Store, early_step
 from .._sharding.tensor import ShardedTensor
 from . import eight_bit, experts
 from .averaging import is_reduced, was_reduced
@@ -156,11 +156,7 @@ class _Step:
             if sync.layout.data.size() == 1:
                 continue
             if is_in_backward():
-                raise refusal(
-                    type(self.optimizer).__name__,
-                    "it steps during the backward pass, before the gradients have been averaged",
-                    "Call step() after backward()",
-                )
+                raise early_step(type(self.optimizer).__name__)
             with without_subclass_functions():
                 if self._has_pending(sync):
                     reduce_gradients(sync.model)

@@ -102,7 +102,7 @@ def _on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         raise _sharded_twice(type(child).__name__, "FSDP1")
 
 
-def _on_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
+def _on_parameter(module: nn.Module, name: str, new: Any) -> Any:
     """A parameter that takes a sharded one's place is sharded like it."""
     Weights.changes += 1
     old = own_parameters(module).get(name)
@@ -110,6 +110,10 @@ def _on_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> Non
         raise _sharded_twice(type(module).__name__, "a plan of tensor parallelism")
     if type(old) is ShardedTensor and type(new) is nn.Parameter and new.shape == old.shape:
         shard_in_place(new, old.memory.partition)
+    if type(new) is ShardedTensor and new.window is not None and new.requires_grad:
+        # Gradients and optimizers' state are held as their parameter's whole memory is.
+        return nn.Parameter(new.detach().clone(memory_format=torch.contiguous_format))
+    return None
 
 
 def _prepare(ddp: Any, model: nn.Module) -> None:
@@ -132,6 +136,7 @@ def _prepare(ddp: Any, model: nn.Module) -> None:
     copy_from_first_rank(label, [tensor for tensor in added if not tensor.is_meta], layout.data)
     ParallelModel(layout, sets).adopt()
     hidden = {id(parameter) for holder in holders(sets) for parameter in holder.parameters()}
+    hidden.update(id(p) for p in model.parameters() if isinstance(p, ShardedTensor))
     names = [n for n, p in model.named_parameters(remove_duplicate=False) if id(p) in hidden]
     # DDP spells the root's own parameters with a leading dot in one place.
     ddp.parameters_to_ignore.update(names, (f".{name}" for name in names if "." not in name))
