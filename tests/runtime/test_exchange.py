@@ -55,7 +55,8 @@ def warmed_up(case, **options):
 def _collectives(case):
     model = warmed_up(case)
     no_pickles = mock.patch.object(pickle, "dumps", side_effect=AssertionError)
-    with epweave.no_sync(model), no_pickles, Operations() as training:
+    only_the_layer = mock.patch("epweave._training.gradients.reduce_what_is_left")
+    with only_the_layer, no_pickles, Operations() as training:
         loss_of(model(batch(11))).backward()
     with torch.no_grad(), epweave.join(model):
         for step in range(3):
@@ -72,8 +73,8 @@ def test_collectives_in_training_and_in_decoding(four_ranks, case, expected):
     assert four_ranks.run(_collectives, case) == [expected] * 4
 
 
-def test_ranks_of_one_machine_decode_without_gloo(two_ranks):
-    assert two_ranks.run(_collectives, "Plain") == [(4, 0)] * 2
+def test_ranks_of_one_machine_exchange_without_gloo(two_ranks):
+    assert two_ranks.run(_collectives, "Plain") == [(0, 0)] * 2
 
 
 def _depth(case):

@@ -19,7 +19,7 @@ from test_training import each_kind
 from training_loops import mean_loss, own_loss, pair, refused, sgd, train
 
 import epweave
-from epweave._ranks import channel
+from epweave._ranks import peers
 
 
 def no_room(*_, **__):
@@ -115,7 +115,7 @@ def test_a_rank_that_saves_alone_is_named(two_ranks, rewritten_fixtures, tmp_pat
 def _slow_peer(folder):
     model, _ = pair(folder, "stacked")
     log = logging.getLogger("epweave")
-    with mock.patch.object(channel, "LOG_AFTER", 0), mock.patch.object(log, "warning") as warning:
+    with mock.patch.object(peers, "LOG_AFTER", 0), mock.patch.object(log, "warning") as warning:
         if dist.get_rank() == 1:
             time.sleep(2)
         own_loss(model)

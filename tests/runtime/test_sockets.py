@@ -1,4 +1,4 @@
-"""Ranks of one machine swap small messages without gloo, and others all fall back to it."""
+"""Ranks of one machine swap messages without gloo, and others all fall back to it."""
 
 import os
 import random
@@ -23,11 +23,12 @@ def three_ranks():
 def _swap_at_every_size():
     link, me = sockets.connect(dist.group.WORLD), dist.get_rank()
     draw = random.Random(0)
-    for _ in range(200):
-        sizes = [0, 1, 100, link.longest]
+    for _ in range(60):
+        sizes = [0, 1, 100, 1 << 19]  # The last is more than a socket holds.
         table = [[draw.randbytes(draw.choice(sizes)) for _ in range(3)] for _ in range(3)]
         mine, theirs = table[me], [line[me] for line in table]
-        arrived = link.all_to_all(bytearray().join(mine), [*map(len, mine)], [*map(len, theirs)])
+        arrived = bytearray(sum(map(len, theirs)))
+        link.all_to_all(arrived, bytearray().join(mine), [*map(len, theirs)], [*map(len, mine)])
         assert arrived == b"".join(theirs)
 
 
@@ -54,7 +55,7 @@ def _with_one_rank_late():
         time.sleep(3)
     for _ in range(2):  # What is left of the first message must not be taken for a second.
         with pytest.raises(OSError, match=r"timed out|closed|Broken pipe|reset"):
-            link.all_to_all(bytearray(3), [1] * 3, [1] * 3)
+            link.all_to_all(bytearray(3), bytearray(3), [1] * 3, [1] * 3)
 
 
 def test_a_timeout_fails_every_rank_for_good(three_ranks):
@@ -75,7 +76,8 @@ def _with_strangers():
     with mock.patch.object(socket.socket, "listen", listen_and_be_called):
         link = sockets.connect(dist.new_group(timeout=timedelta(seconds=20)))
     me = dist.get_rank()
-    assert link.all_to_all(bytearray([me] * 3), [1] * 3, [1] * 3) == bytes([0, 1, 2])
+    link.all_to_all(arrived := bytearray(3), bytearray([me] * 3), [1] * 3, [1] * 3)
+    assert arrived == bytes([0, 1, 2])
     for stranger in strangers:
         stranger.close()
 

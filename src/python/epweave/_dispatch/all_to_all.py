@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._ranks.channel import Header
@@ -15,7 +14,7 @@ from .backward import OPPOSITE, first_order, going_back, new_anchor
 from .dispatcher import Announcement, Batch, Combined, Rows, TokenDispatcher
 from .exchange import Exchange
 from .headers import Call, CallSettings, Way
-from .packing import Spec, bytes_of, pack_rows, row_spec, unpack_rows
+from .packing import Spec, pack_rows, row_spec, unpack_rows
 from .timeline import COMBINE, DISPATCH, WAIT
 
 
@@ -38,7 +37,6 @@ class DispatchMetadata(NamedTuple):
     sent: Splits
     received: Splits
     anchor: Tensor | None = None
-    most_rows: int | None = None  # Between any two ranks, if every rank knows that.
 
 
 class AllToAllDispatcher(TokenDispatcher):
@@ -78,7 +76,7 @@ class AllToAllDispatcher(TokenDispatcher):
 
     def combine(self, metadata: DispatchMetadata) -> Combined:
         """Sends each result back the way that its row came: (R, ...) becomes (S, ...)."""
-        exchange, batch, sent, received, after, most_rows = metadata
+        exchange, batch, sent, received, after = metadata
         if batch.error is not None:
             exchange.channel.fail(exchange.label, batch.error)
         if exchange.result is None:  # Another rank's experts may have raised.
@@ -88,7 +86,7 @@ class AllToAllDispatcher(TokenDispatcher):
         spec = Spec(
             tuple(rows.shape[1:]), rows.dtype, rows.is_floating_point() or rows.is_complex()
         )
-        route = _Route(exchange, COMBINE, [spec], received, sent, most_rows)
+        route = _Route(exchange, COMBINE, [spec], received, sent)
         (returned,), anchor = _transfer(route, [rows], after)
         return Combined(returned, anchor)
 
@@ -99,7 +97,6 @@ class _Route(NamedTuple):
     specs: Sequence[Spec]
     out: Splits
     back: Splits
-    most_rows: int | None = None
 
 
 def _transfer(
@@ -117,7 +114,7 @@ def _transfer(
 
 
 def _move(route: _Route, header: Header, columns: Sequence[Tensor]) -> list[Tensor]:
-    exchange, stage, specs, out, back, most_rows = route
+    exchange, stage, specs, out, back = route
     channel = exchange.channel
     if exchange.timeline.call.observer is not None:
         rows, tokens = (sum(each) - each[channel.rank] for each in out)
@@ -127,15 +124,9 @@ def _move(route: _Route, header: Header, columns: Sequence[Tensor]) -> list[Tens
     # Outside inference mode, so that what arrives has the version counter that guards read.
     with torch.inference_mode(False), torch.no_grad():
         outbox = pack_rows(columns)
-        width, sockets = outbox.shape[1], channel.sockets if outbox.is_cpu else None
-        inbox = torch.empty((sum(back.rows), width), dtype=torch.uint8, device=exchange.device)
+        inbox = outbox.new_empty(sum(back.rows), outbox.shape[1])
         with channel.waiting(header):
-            if sockets is None or most_rows is None or most_rows * width > sockets.longest:
-                dist.all_to_all_single(inbox, outbox, back.rows, out.rows, group=channel.group)
-            else:
-                sizes = ([rows * width for rows in each.rows] for each in (out, back))
-                if arrived := sockets.all_to_all(bytes_of(outbox), *sizes):
-                    inbox.view(-1).copy_(torch.frombuffer(arrived, dtype=torch.uint8))
+            channel.transport.all_to_all(inbox, outbox, back.rows, out.rows)
         return unpack_rows(inbox, specs)
 
 
@@ -163,7 +154,7 @@ def _move_back(route: _Route, grads: Sequence[Tensor | None]) -> list[Tensor | N
 
     Only a rank whose own is None looks at what came, since that synchronises with the host.
     """
-    exchange, stage, specs, out, back, _ = route
+    exchange, stage, specs, out, back = route
     live = [at for at, spec in enumerate(specs) if spec.requires_grad]
     columns = [
         _absent(sum(back.rows), spec, exchange.device) if grad is None else grad

@@ -54,8 +54,7 @@ class BroadcastDispatcher(AllToAllDispatcher):
         rows = _read(exchange, [each.payload if each else b"" for each in exchange.headers.headers])
         batch, received = Batch(rows), Splits.of(rows.counts)
         sent = [received.rows[exchange.channel.rank]] * exchange.channel.size
-        most = max(received.rows)
-        return [batch], DispatchMetadata(exchange, batch, Splits(sent, sent), received, after, most)
+        return [batch], DispatchMetadata(exchange, batch, Splits(sent, sent), received, after)
 
 
 def _read(exchange: Exchange, payloads: Sequence[bytes | bytearray]) -> Rows:

@@ -144,7 +144,8 @@ class Lender:
         some = next(self._experts.weights.module.parameters(), None)
         if some is None:
             return Costs(math.inf, math.inf)
-        flops, rate = self._rates or _usual_rates(some.device, bool(self._experts.channel.sockets))
+        is_near = self._experts.channel.transport.is_one_machine
+        flops, rate = self._rates or _usual_rates(some.device, is_near)
         row, moved = 2 * self._weights / flops, 0.0
         if permuted.way is Way.ALL_TO_ALL and (rows := len(permuted.tensors[0])):
             # Each choice then travels by itself, there and back.

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import refusal
@@ -149,7 +148,7 @@ class TensorParallel:
             sizes = [sum(map(padded_bytes, theirs)) for theirs in announced]
             with channel.waiting(header):
                 sent, everyone = outbox.repeat(channel.size), [len(outbox)] * channel.size
-                dist.all_to_all_single(inbox, sent, sizes, everyone, group=channel.group)
+                channel.transport.all_to_all(inbox, sent, sizes, everyone)
             each = iter(arrivals)
             gathered = [[spec and next(each).data for spec in theirs] for theirs, _ in bodies]
         return gathered, [their_note for _, their_note in bodies]

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._ranks.channel import Header
@@ -72,7 +71,7 @@ class Route(NamedTuple):
                     slot.copy_(tensor, non_blocking=True)
             inbox, received, arrivals = _by_peer(exchange, [*self.receives, *_flag_specs(expected)])
             with channel.waiting(header or exchange.header(self.stage)):
-                dist.all_to_all_single(inbox, outbox, received, sent, group=channel.group)
+                channel.transport.all_to_all(inbox, outbox, received, sent)
             # `data` gives each its own version counter, so changing one does not trip the others.
             arrived = [arrival.data for arrival in arrivals[: len(self.receives)]]
             # With flags, a host synchronisation.

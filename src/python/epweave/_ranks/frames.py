@@ -142,10 +142,10 @@ class FrameLink:
         return theirs, [received[start : start + width] for start in range(0, len(sent), width)]
 
     def _all_to_all(self, sent: bytearray) -> bytearray:
-        sizes = [len(sent) // self._size] * self._size
-        if self._sockets is not None and sizes[0] <= self._sockets.longest:
-            return self._sockets.all_to_all(sent, sizes, sizes)
-        received = bytearray(len(sent))
+        sizes, received = [len(sent) // self._size] * self._size, bytearray(len(sent))
+        if self._sockets is not None:
+            self._sockets.all_to_all(received, sent, sizes, sizes)
+            return received
         with torch.inference_mode(False):
             inbox, outbox = (torch.frombuffer(each, dtype=torch.int64) for each in (received, sent))
             if self._went_on[self._blocks] < _KNOWN_AFTER:

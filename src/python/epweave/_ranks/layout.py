@@ -157,7 +157,7 @@ def _open(grid: Grid, timeout: timedelta | None) -> Layout:
     )
     channel = layout.channel
     if any(device.type != "cpu" for device in devices_of(channel.group)):
-        spans_machines = channel.size > 1 and channel.sockets is None
+        spans_machines = not channel.transport.is_one_machine
         if any(layout.from_everyone(spans_machines)):
             for_headers = own_group(grid.experts, timeout)
             channel.link.device_group = for_headers if spans_machines else None

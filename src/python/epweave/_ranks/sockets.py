@@ -1,4 +1,4 @@
-"""A small all-to-all between the ranks of one machine, over Unix sockets.
+"""An all-to-all between the ranks of one machine, over Unix sockets.
 
 Gloo passes each message through two other threads on either side, and waking those costs more than
 decoding a token in a small layer. Here the calling thread writes and reads for itself.
@@ -10,46 +10,58 @@ import contextlib
 import itertools
 import os
 import secrets
+import select
 import socket
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from .._compat.torch import timeout_of
 
+Memory = bytearray | memoryview
+
 _MOST_RANKS = 64
+_LONGEST_POLL = (1 << 31) - 1
 _CREDENTIALS = struct.Struct("iII")  # A process, its user and its group.
 
 
 class Sockets:
-    def __init__(self, peers: dict[int, socket.socket], rank: int, longest: int) -> None:
-        self.longest = longest  # A message of this size never waits for its reader.
-        self._peers = peers
-        self._rank = rank
+    def __init__(self, peers: dict[int, socket.socket], rank: int, seconds: float | None) -> None:
+        self._peers, self._rank = peers, rank
+        self._milliseconds = seconds and min(1000 * seconds, _LONGEST_POLL)
         for peer in peers.values():
+            peer.setblocking(False)
             weakref.finalize(self, peer.close)
 
     def all_to_all(
-        self, outbox: bytearray, sent: Sequence[int], received: Sequence[int]
-    ) -> bytearray:
-        """The sizes are in bytes, by rank, and at most `longest`. Collective."""
-        inbox = bytearray(sum(received))
+        self, inbox: Memory, outbox: Memory, received: Sequence[int], sent: Sequence[int]
+    ) -> None:
+        """The sizes are in bytes, by rank. Collective."""
         leaving, arriving = _split(outbox, sent), _split(inbox, received)
         arriving[self._rank][:] = leaving[self._rank]
         try:
-            for rank, peer in self._peers.items():
-                if leaving[rank]:  # A rank that expects nothing may have left already.
-                    peer.sendall(leaving[rank])
-            for rank, peer in self._peers.items():
-                _fill(arriving[rank], peer)
+            while blocked := self._advance(leaving, arriving):
+                if not blocked.poll(self._milliseconds):
+                    raise TimeoutError("timed out")
         except BaseException:
             # Half a message would be taken for the start of the next one.
             self.abort()
             raise
-        return inbox
+
+    def _advance(self, leaving: list[memoryview], arriving: list[memoryview]) -> Any:
+        """Moves what it can at once. Gives a poll for the rest, if there is any."""
+        blocked = None
+        for rank, peer in self._peers.items():
+            leaving[rank] = _left_after(peer.send, leaving[rank])
+            arriving[rank] = _left_after(peer.recv_into, arriving[rank])
+            if leaving[rank] or arriving[rank]:
+                blocked = blocked or select.poll()
+                events = select.POLLOUT * bool(leaving[rank]) | select.POLLIN * bool(arriving[rank])
+                blocked.register(peer, events)
+        return blocked
 
     def abort(self) -> None:
         for peer in self._peers.values():
@@ -69,11 +81,10 @@ def connect(group: dist.ProcessGroup) -> Sockets | None:
         with contextlib.suppress(OSError):
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)
-        listener.settimeout(None if timeout is None else timeout.total_seconds())
-        longest = listener.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
-        everyone = _from_all(group, (address, password, longest))
+        listener.settimeout(seconds := None if timeout is None else timeout.total_seconds())
+        everyone = _from_all(group, (address, password))
         with contextlib.suppress(OSError):  # That rank is on another machine.
-            for other, (theirs, greeting, _) in enumerate(everyone[:rank]):
+            for other, (theirs, greeting) in enumerate(everyone[:rank]):
                 peer = opened.enter_context(socket.socket(socket.AF_UNIX))
                 peer.settimeout(listener.gettimeout())
                 peer.connect(theirs)
@@ -85,7 +96,7 @@ def connect(group: dist.ProcessGroup) -> Sockets | None:
             return None
         peers |= _admit(listener, password, size - 1 - rank, opened)
         opened.pop_all()
-    return Sockets(peers, rank, min(longest for *_, longest in everyone))
+    return Sockets(peers, rank, seconds)
 
 
 def _admit(
@@ -101,7 +112,6 @@ def _admit(
         except OSError:
             greeting = b""
         if secrets.compare_digest(greeting[:-1], password):
-            peer.settimeout(listener.gettimeout())
             peers[greeting[-1]] = opened.enter_context(peer)
         else:
             peer.close()
@@ -119,13 +129,15 @@ def _from_all(group: dist.ProcessGroup, value: Any) -> list[Any]:
     return values
 
 
-def _split(buffer: bytearray, sizes: Sequence[int]) -> list[memoryview]:
+def _split(buffer: Memory, sizes: Sequence[int]) -> list[memoryview]:
     view = memoryview(buffer)
     return [view[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
-def _fill(view: memoryview, peer: socket.socket) -> None:
-    while view:
-        if not (count := peer.recv_into(view)):
+def _left_after(move: Callable[[memoryview], int], view: memoryview) -> memoryview:
+    try:
+        if view and not (count := move(view)):  # A rank that expects nothing may have left.
             raise ConnectionError("the connection was closed")
-        view = view[count:]
+    except BlockingIOError:
+        return view
+    return view and view[count:]
