@@ -31,14 +31,14 @@ class Clock:
 
 
 def time_the_checks():
-    from epweave._probes.listed import Joins
     from epweave._probes.safety import Safety
+    from epweave._probes.shortcuts import Shortcuts
     from epweave._probes.stacked import Probed
 
     clock = Clock()
     for owner, name in (
         (Safety, "look"),
-        (Joins, "allow"),
+        (Shortcuts, "allow"),
         (Probed, "__init__"),
         (Probed, "cover"),
     ):

@@ -208,6 +208,15 @@ def moving_averages(run):
 
 
 @script
+def assigning_to_plain_tensors(run):
+    plain, model = run.plain(), run.wrapped()
+    for ours, theirs in zip(plain.parameters(), model.parameters(), strict=True):
+        ours.data = (2 * theirs.data.t().t()) if theirs.dim() == 2 else theirs.data.clone()
+    train(model, sgd(model))
+    return weights(train(plain, sgd(plain)))
+
+
+@script
 def initialised_afterwards(run):
     model = run.model()
     torch.manual_seed(1)

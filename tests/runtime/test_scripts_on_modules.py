@@ -141,6 +141,16 @@ def test_taking_an_expert_away_is_refused(two_ranks, rewritten_fixtures, kind):
     two_ranks.run(_one_fewer, rewritten_fixtures, kind)
 
 
+def _sharing_memory(folder):
+    model, reference = pair(folder, "stacked")
+    with refused(match="Assign its `full_tensor"):
+        reference.layers[0].moe.experts.up.data = model.layers[0].moe.experts.up.data
+
+
+def test_a_plain_tensor_cannot_share_a_weights_memory(two_ranks, rewritten_fixtures):
+    two_ranks.run(_sharing_memory, rewritten_fixtures)
+
+
 def _traced(folder):
     model, _ = pair(folder, "listed")
     with torch.no_grad(), refused(match="Trace a model that is not parallel"):

@@ -20,7 +20,7 @@ from .._compat.torch import (
     without_dispatch_modes,
 )
 from .._dispatch.all_gather import Weight, all_gather, reduce_scatter
-from .._dispatch.anchors import anchored, tensors_in
+from .._dispatch.anchors import anchored, ending, tensors_in
 from .._dispatch.backward import first_order
 from .._dispatch.expert_set import ExpertSet
 from .._ranks.channel import Header
@@ -92,7 +92,7 @@ class Gathering:
         }
         with saving_places_in(copies, self.fetch_again):
             result = self._call(function, fetched)
-        end = _End.apply(self, start)
+        end = ending([start], self.put_in_place_again)
         result, is_tied = anchored(result, [end])
         return result, end, is_tied
 
@@ -180,20 +180,3 @@ class _Start(torch.autograd.Function):
         sums = gathering.summed(gradients)
         guarded = first_order(gathering.channel, gathering.label, sums, gradients)
         return None, None, *guarded, *[None] * ctx.others
-
-
-class _End(torch.autograd.Function):
-    """Backward comes here before any node of the block, since this one was made after them."""
-
-    @staticmethod
-    def forward(ctx: Any, gathering: Gathering, start: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.gathering = gathering
-        ctx.save_for_backward(start.new_empty(0))
-        return start.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[None, None]:
-        _ = ctx.saved_tensors  # Checkpointing then repeats the whole call, now, on every rank.
-        ctx.gathering.put_in_place_again()
-        return None, None

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.torch import checkpoint_hooks, pytree, submodules, version_of
-from .._dispatch.anchors import anchored
+from .._dispatch.anchors import anchored, ending
 from .._dispatch.expert_set import ExpertSet
 from .._dispatch.listed_set import ExpertCall, ListedSet
 from .._errors import refusal
@@ -151,7 +151,7 @@ class Rounds:
         if not self._anchors or not self._modes.grad:
             return value
         with self._modes.applied():
-            end = _End.apply(*self._anchors)
+            end = ending(self._anchors)
             value, is_tied = anchored(value, [end])
         if not is_tied:
             self._chooser.loose.append(end)
@@ -285,20 +285,3 @@ def _received(result: Any, modes: Modes, given: Any) -> Any:
         sent = [x for x in pytree.tree_leaves(given) if isinstance(x, Tensor) and not member_of(x)]
         result = pytree.tree_map_only(Argument, lambda argument: sent[argument.at], result)
     return result
-
-
-class _End(torch.autograd.Function):
-    """Checkpointing stops recomputing at the last saved tensor, and starts when one is needed.
-    This one makes every rank repeat all its rounds, before any of them goes backward."""
-
-    @staticmethod
-    def forward(ctx: Any, *anchors: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.anchors = len(anchors)
-        ctx.save_for_backward(anchors[-1].new_empty(0))
-        return anchors[-1].new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[None, ...]:
-        _ = ctx.saved_tensors
-        return (None,) * ctx.anchors

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import defined_in
+from .torch import without_subclass_functions
 
 # Operators, by their names in torch's dispatcher.
 FOREACH = ("_foreach_", "_fused_", "_amp_foreach_")
@@ -72,6 +73,30 @@ def without_dispatch() -> contextlib.AbstractContextManager[Any]:
     """Operations then act on a wrapper itself, which is right only for its size and strides."""
     plain: contextlib.AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
     return plain
+
+
+@defined_in("torch._C._VariableFunctions")
+def before_data_is_set(hook: Callable[[Tensor, Tensor], None]) -> object:
+    """For `target.data = source`, where either is a wrapper. It asks no subclass of the source."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(target: Tensor, source: Tensor) -> Any:
+        with without_subclass_functions():
+            hook(target, source)
+            with without_dispatch():
+                return check(target, source)
+
+    library: Any = torch.library.Library
+    (registered := library("aten", "IMPL")).impl(check, checked, "PythonTLSSnapshot")
+    return registered
+
+
+@defined_in("torch._C")
+def give_memory(wrapper: Tensor, whole: Tensor) -> None:
+    """Only code that goes past the wrapper's dispatch will find it."""
+    with without_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        geometry = int(wrapper.storage_offset()), wrapper.shape, wrapper.stride()
+        wrapper.set_(whole.untyped_storage(), *geometry)
 
 
 @defined_in("torch.optim.optimizer", "torch.utils._foreach_utils")

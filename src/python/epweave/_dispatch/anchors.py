@@ -6,7 +6,7 @@ Tying a value to one makes backward enter the exchange, even on a rank that did 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,32 @@ def _attributes_of(value: Any) -> dict[str, Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def ending(anchors: Sequence[Tensor], on_entry: Callable[[], None] | None = None) -> Tensor:
+    """One anchor for all of a block's. Backward comes to it before any node of the block.
+
+    Checkpointing recomputes when a saved tensor is first needed, and stops at the last one. This
+    saves one, so every rank repeats the whole block before any of it goes backward.
+    """
+    end: Tensor = _End.apply(on_entry, *anchors)
+    return end
+
+
+class _End(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, on_entry: Any, *anchors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.on_entry, ctx.anchors = on_entry, len(anchors)
+        ctx.save_for_backward(anchors[-1].new_empty(0))
+        return anchors[-1].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[None, ...]:
+        _ = ctx.saved_tensors
+        if ctx.on_entry is not None:
+            ctx.on_entry()
+        return (None,) * (1 + ctx.anchors)
 
 
 class _Anchored(torch.autograd.Function):

@@ -17,8 +17,8 @@ from torch.autograd import forward_ad
 from .._compat.torch import is_in_backward, is_in_dual_level, unwatched
 from .._errors import refusal
 from .._launch import LaunchBoundary, LaunchGraph
-from .._probes.probe_modules import structure_key
 from .._probes.safety import Safety
+from .._probes.shortcuts import Shortcuts
 from .._ranks.channel import FORWARD, Channel, GroupHeaders, Header, PeersAway
 from .._ranks.frames import NO_PAYLOADS
 from .._ranks.placement import Placement
@@ -45,7 +45,8 @@ class ExpertSet(abc.ABC):
         placement: Placement,
         channel: Channel,
         executor: ChunkDispatcher,
-        tensor: Channel | None = None,
+        findings: dict[Hashable, Any],
+        tensor: Channel | None,
     ) -> None:
         """`tensor` has the ranks that bring the same tokens as this one."""
         self.name = name  # The set's dotted name in the model.
@@ -58,28 +59,28 @@ class ExpertSet(abc.ABC):
         self.block = channel.register(self)
         self.blocks: list[nn.Module] = []  # Those that call this set.
         self.beside: list[Weights] = []  # Other sets' weights, which an RPC may use too.
-        self.findings: dict[Hashable, Any] = {}  # What probes found, shared by a model's sets.
+        self.findings = findings  # What probes found, shared by a model's sets.
         # Each open `begin` on this set. They hear of every exchange, whichever method makes it.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
         # Run on every rank as backward enters an exchange.
         self.before_backward: list[Callable[[], None]] = []
         self.safety = Safety(weights, self.blocks)
+        self.shortcuts = Shortcuts(self.safety, findings)
         self.routing: Any = None  # The `SetRouting` that is told of this rank's choices.
         # One behind each exchange whose graph lives. To ask for its gradient is to go through that.
         self.leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.lender = Lender(self)
-        self._verdicts: dict[Hashable, bool] = {}
-        self._verdicts_for: Hashable = None
         self._backward_checks = BackwardChecks()
         self.place(placement)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ExpertSet:
         twin = memo[id(self)] = copy.copy(self)
-        others = "findings", "listeners", "leaves", "boundary", "_verdicts", "_verdicts_for"
+        others = "findings", "listeners", "leaves", "boundary", "shortcuts"
         state = {name: value for name, value in vars(self).items() if name not in others}
         vars(twin).update(copy.deepcopy(state, memo))
         twin.block = self.channel.register_copy(twin, self.block)
         twin.listeners, twin.leaves = weakref.WeakSet(), weakref.WeakValueDictionary()
+        twin.shortcuts = Shortcuts(twin.safety, twin.findings)
         twin.place(twin.placement)
         return twin
 
@@ -178,17 +179,6 @@ class ExpertSet(abc.ABC):
         tensors = [tensor for chunk in chunks for tensor in chunk.tensors]
         finish = unpermute if gather is None else lambda own: unpermute(gather(own))
         return Permuted(Way.CHUNKS, settings, chunks, tensors, after, finish)
-
-    def verdict(self, question: Hashable, module: nn.Module, probe: Callable[[], bool]) -> bool:
-        """What `probe` says of `module` as things stand. Modules that are alike share one."""
-        if self._verdicts_for != (now := (self.safety.outline, self.weights.module.training)):
-            self._verdicts_for, self._verdicts = now, {}
-        if (question, module) not in self._verdicts:
-            key = question, now, structure_key(module)
-            if key not in self.findings:
-                self.findings[key] = probe()
-            self._verdicts[question, module] = self.findings[key]
-        return self._verdicts[question, module]
 
     def tell_listeners(self, anchor: Tensor | None) -> None:
         for listener in self.listeners:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,11 +46,11 @@ class Grouping:
             return []
         experts, longest = self._experts, max(chosen, key=rows.__getitem__)
         expert = experts.weights.expert(chosen[0])
-        probe = functools.partial(runs_together, expert, inputs[longest][0])
-        question = "together", settings, sort, torch.is_grad_enabled()
+        probe = runs_together, expert, inputs[longest][0]
+        question = settings, sort, torch.is_grad_enabled()
         with experts.weights.opened(chosen[0]):
             is_safe = experts.treats_rows_apart(settings, chosen[0], inputs[longest])
-            return chosen if is_safe and experts.verdict(question, expert, probe) else []
+            return chosen if is_safe and experts.shortcuts.allow(question, expert, *probe) else []
 
     def run(self, inputs: Mapping[int, Sequence[Tensor]]) -> Sequence[Tensor]:
         weights, first = self._experts.weights, next(iter(inputs))

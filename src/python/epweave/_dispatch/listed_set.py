@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,8 @@ from torch import Tensor
 
 from .._compat.torch import submodules, version_of
 from .._errors import ExpertParallelError, refusal
-from .._probes.listed import Joins
-from .._probes.recomputing import expert_recomputes
+from .._probes.listed import FEWEST_ROWS, treats_rows_apart
+from .._probes.recomputing import may_lend_expert
 from .._ranks.channel import PeersAway
 from .._sharding.listed_weights import ListedWeights
 from .._sharding.weights import Lent
@@ -52,7 +51,6 @@ class ListedSet(ExpertSet):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._joins = Joins()
         self._grouping = Grouping(self)
 
     def numbers(self) -> dict[int, int | None]:
@@ -104,8 +102,8 @@ class ListedSet(ExpertSet):
     def may_lend(self, permuted: Permuted) -> bool:
         for chunk in permuted.tokens:
             expert = self.weights.expert(chunk.expert)
-            probe = functools.partial(expert_recomputes, expert, chunk.tensors[0])
-            if self.verdict(("recomputes", permuted.settings), expert, probe):
+            probe = may_lend_expert, expert, chunk.tensors[0]
+            if not self.shortcuts.allow(permuted.settings, expert, *probe):
                 return False
         return True
 
@@ -203,9 +201,10 @@ class ListedSet(ExpertSet):
     def treats_rows_apart(
         self, settings: CallSettings, number: int, inputs: Sequence[Tensor]
     ) -> bool:
-        expert = self.weights.expert(number)
-        call = settings, torch.is_grad_enabled(), inputs[0].shape[1:], inputs[0].dtype
-        return self._joins.allow(expert, call, inputs, self.safety.outline, self.findings)
+        expert, like = self.weights.expert(number), inputs[0]
+        rows = max(FEWEST_ROWS, 1 << (sum(map(len, inputs)) - 1).bit_length())
+        call = settings, torch.is_grad_enabled(), like.shape[1:], like.dtype, rows
+        return self.shortcuts.allow(call, expert, treats_rows_apart, expert, like, rows)
 
     def _call(self, number: int, tensors: Sequence[Tensor], structure: bytes) -> Reply:
         tensors = [versioned(tensor) for tensor in tensors]

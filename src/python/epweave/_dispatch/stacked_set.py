@@ -15,7 +15,7 @@ from .._compat.transformers import copies_weights_for_each_row, grouping_rows
 from .._errors import ExpertParallelError, refusal
 from .._probes.doubts import Doubt
 from .._probes.low_rank import takes_factors
-from .._probes.recomputing import stack_recomputes
+from .._probes.recomputing import may_lend_stack
 from .._probes.safety import IN_DOUBT, MustGather, from_all
 from .._probes.stacked import cannot_split
 from .._ranks.channel import FORWARD, GroupHeaders, Header
@@ -193,8 +193,8 @@ class StackedSet(ExpertSet):
         signature = permuted.settings.signature
         if len(self.weights.runs) > 1 or not isinstance(signature, Routed | Sorted):
             return False
-        probe = functools.partial(stack_recomputes, self.weights, signature, self.device)
-        return not self.verdict(("recomputes", permuted.settings), self.weights.module, probe)
+        probe = may_lend_stack, self.weights, signature, self.device
+        return self.shortcuts.allow(permuted.settings, self.weights.module, *probe)
 
     def result_of(self, settings: CallSettings, backward: bool) -> Spec | None:
         """None the first time, so that errors are shared."""
@@ -255,8 +255,9 @@ class StackedSet(ExpertSet):
     def _to_factor(self, exchange: Exchange, call: Arguments) -> tuple[str, ...]:
         """The weights whose LoRA factors go on the rows."""
         module, names = self.weights.module, self.weights.with_factors()
-        probe = functools.partial(takes_factors, module, names, call, exchange.device)
-        return names if names and self.verdict((names, exchange.settings), module, probe) else ()
+        probe = takes_factors, module, names, call, exchange.device
+        is_allowed = names and self.shortcuts.allow((names, exchange.settings), module, *probe)
+        return names if is_allowed else ()
 
     def _check_output(
         self, signature: CallSignature, output: Any, versions: Sequence[tuple[Tensor, int]]

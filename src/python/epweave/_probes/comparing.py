@@ -71,3 +71,14 @@ def gradients_close(actual: Tensor, expected: Tensor, module: nn.Module, parts: 
         for each in (actual - expected, expected)
     )
     return not bool((error > tolerance * (size + size.mean() / 4) + 1e-5).any())
+
+
+def alike(
+    ours: Sequence[Tensor], theirs: Sequence[Tensor], inputs: Sequence[Tensor], module: nn.Module
+) -> bool:
+    """Whether two runs have the same results, and give `inputs` the same gradients."""
+    if not all(close(a, b, module) for a, b in zip(ours, theirs, strict=True)):
+        return False
+    leaves = [leaf for leaf in inputs if leaf.requires_grad]
+    pairs = zip(gradients_of(ours, leaves), gradients_of(theirs, leaves), strict=True)
+    return all(gradients_close(a, b, module) for pair in pairs for a, b in zip(*pair, strict=True))

@@ -1,4 +1,4 @@
-"""Finds listed experts that can run as one. Only speed depends on a no, so any doubt is a no."""
+"""Finds listed experts that can run as one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._routing.noise import Noise
 from .._sharding.adapters import wraps_a_weight
 from .._sharding.listed_weights import ListedWeights
 from .._sharding.local import Entry, is_quantized
-from .comparing import close, gradients_close, gradients_of
+from .comparing import alike
 from .probe_modules import bare_copy, structure_key, without_side_effects
 
 _ROWS = (5, 1, 9)
@@ -45,12 +45,9 @@ def runs_together(expert: nn.Module, like: Tensor) -> bool:
             is_trained = trains and (isinstance(real, nn.Parameter) or real.requires_grad)
             return noise.instead_of(real).requires_grad_(is_trained)
 
-        try:
-            copies = [bare_copy(expert, made_up) for _ in _ROWS]
-            rows = [noise.rows((n, like.shape[1]), like.dtype, signed=True) for n in _ROWS]
-            return _agree(copies, [x.requires_grad_(trains) for x in rows])
-        except Exception:
-            return False
+        copies = [bare_copy(expert, made_up) for _ in _ROWS]
+        rows = [noise.rows((n, like.shape[1]), like.dtype, signed=True) for n in _ROWS]
+        return _agree(copies, [x.requires_grad_(trains) for x in rows])
 
 
 def _agree(copies: list[nn.Module], rows: list[Tensor]) -> bool:
@@ -68,12 +65,4 @@ def _agree(copies: list[nn.Module], rows: list[Tensor]) -> bool:
     versions = [*map(version_of, leaves)]
     apart = [copy.forward(x) for copy, x in zip(copies, rows, strict=True)]
     together = run_together(first, entries[0], weights, [[x] for x in rows])
-    if versions != [*map(version_of, leaves)]:
-        return False
-    if not all(close(a, b, first) for a, b in zip(together, apart, strict=True)):
-        return False
-    return not torch.is_grad_enabled() or all(
-        gradients_close(ours, theirs, first)
-        for pair in zip(gradients_of(together, leaves), gradients_of(apart, leaves), strict=True)
-        for ours, theirs in zip(*pair, strict=True)
-    )
+    return versions == [*map(version_of, leaves)] and alike(together, apart, leaves, first)

@@ -1,7 +1,4 @@
-"""Finds out whether a stacked module can have LoRA's factors applied to its rows.
-
-Only speed depends on a no, so any doubt is a no.
-"""
+"""Finds out whether a stacked module can have LoRA's factors applied to its rows."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from torch import Tensor, nn
 from .._routing.noise import Noise
 from .._routing.signature import Arguments, args_and_kwargs
 from .._sharding.low_rank import LowRank
-from .comparing import close, gradients_close, gradients_of
+from .comparing import alike
 from .probe_modules import bare_copy, without_side_effects
 
 _RANK = 8
@@ -44,17 +41,12 @@ def takes_factors(
         def merged(name: str, real: Tensor) -> Tensor:
             return LowRank.merged(factored[name]) if name in names else real.detach()
 
-        try:
-            args, kwargs = args_and_kwargs({key: _made_up(noise, x) for key, x in call.items()})
-            ours, theirs = (
-                bare_copy(module, way).forward(*args, **kwargs) for way in (with_factors, merged)
-            )
-            leaves = [factor for each in factored.values() for factor in (each.left, each.right)]
-            pairs = zip(*(next(gradients_of([y], leaves)) for y in (ours, theirs)), strict=True)
-            alike = (gradients_close(a, b, module) for a, b in pairs)
-            return close(ours, theirs, module) and all(alike)
-        except Exception:
-            return False
+        args, kwargs = args_and_kwargs({key: _made_up(noise, x) for key, x in call.items()})
+        ours, theirs = (
+            bare_copy(module, way).forward(*args, **kwargs) for way in (with_factors, merged)
+        )
+        leaves = [factor for each in factored.values() for factor in (each.left, each.right)]
+        return alike([ours], [theirs], leaves, module)
 
 
 def _made_up(noise: Noise, value: object) -> object:

@@ -31,6 +31,7 @@ from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
 from .._replay.routers import follow_routers
+from .._sharding.assignment import watch_assignments
 from .._sharding.store import Store
 from .._training.dense import sum_over_the_sequence
 from .._training.gradients import GradientSync
@@ -146,8 +147,7 @@ def apply(
     scale = (layout.tensor.size if layout.tensor and layout.sequence_parallel else 1) / channel.size
     for f, placement in placed:
         f.weights.shard(placement, store, scale)
-        sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor]())
-        sets[id(f)].findings = findings
+        sets[id(f)] = _expert_set(f, placement, layout, EXECUTORS[executor](), findings)
     for block in blocks:
         _turn_on(block, layout, sets, declared.get(block.name), gather)
     views.replace_in(model)
@@ -159,6 +159,7 @@ def apply(
     hide_from_wrappers(list(sets.values()))
     leave_caches_uncompiled(model)
     watch_optimizers()
+    watch_assignments()
     serve_until_all_finish(model, channel)
     note_base_values(model)
     pickle_as_plain(model)
@@ -181,10 +182,10 @@ def _check_dispatch(block: Block) -> None:
 
 
 def _expert_set(
-    f: FoundSet, placement: Placement, layout: Layout, executor: ChunkDispatcher
+    f: FoundSet, placement: Placement, layout: Layout, executor: ChunkDispatcher, findings: Any
 ) -> ExpertSet:
     tensor = None if layout.sequence_parallel else layout.tensor
-    parts = f.name, f.weights, placement, layout.channel, executor, tensor
+    parts = f.name, f.weights, placement, layout.channel, executor, findings, tensor
     return ListedSet(*parts) if f.is_listed else StackedSet(f.kind, *parts)
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from .._errors import refusal
 from .._ranks.replicas import comm_device
-from .execution import Args, Kwargs, Operator, copies_of, mapped, tensors_in, write
+from .execution import Args, Kwargs, Operator, copies_of, mapped, operands_in, write
 from .tensor import ShardedTensor
 
 _IN_AND_OUT = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_")
@@ -39,24 +39,27 @@ def run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
                 "Load or step the experts on every rank; each then does only its share",
             )
 
-    outputs = tensors_in(_flat(args[0]), {}) if operator.name.endswith("_") else []
+    if operator.name.startswith("recv"):
+        raise refusal(
+            "recv",
+            "its target is sharded, and the other ranks would not get their parts",
+            "Receive into torch.empty(shape)",
+        )
+    outputs = operands_in(args[:1], {}) if operator.name.endswith("_") else []
     targets = [tensor for tensor in outputs if type(tensor) is ShardedTensor]
-    inputs = tensors_in(args[1:], kwargs)
+    inputs = operands_in(args[1:], kwargs)
     unread = [
         t for t in targets if operator.name not in _IN_AND_OUT and all(t is not i for i in inputs)
     ]
-    copies = copies_of([*tensors_in(_flat(args[0]), {}), *inputs], unread)
+    copies = copies_of(operands_in(args, kwargs), unread)
     given = mapped(lambda tensor: copies.get(id(tensor), tensor), args, kwargs)
     out = operator.function(*given[0], **given[1])
     work = out[-1] if isinstance(out, tuple) else out
-    _wait(work)
+    if targets:  # A send must not wait here, and gloo lets it be waited for only once.
+        _wait(work)
     for target in targets:
         write(target, copies[id(target)])
     return (args[0], work) if isinstance(out, tuple) else work
-
-
-def _flat(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _wait(work: Any) -> None:

@@ -38,7 +38,7 @@ class Operator:
 
     def targets(self, args: Args, kwargs: Kwargs) -> list[Any]:
         given = (args[at] if at < len(args) else kwargs.get(name) for at, name in self.written)
-        return tensors_in(given, {})
+        return operands_in(given, {})
 
     def given(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         """All its arguments by name."""
@@ -49,13 +49,13 @@ class Operator:
 operator_for = functools.cache(Operator)
 
 
-def tensors_in(args: Any, kwargs: Kwargs) -> list[Any]:
+def operands_in(args: Any, kwargs: Kwargs) -> list[Any]:
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             found.append(value)
         elif type(value) in (list, tuple):
-            found += [item for item in value if isinstance(item, Tensor)]
+            found += operands_in(value, {})
     return found
 
 
@@ -91,7 +91,7 @@ def on_parts(
 ) -> Any:
     """Each holder runs it on its part of every operand. The results are held as `result` says."""
     stamp = stamp or stamp_for(operator, args, kwargs)
-    operands, targets = tensors_in(args, kwargs), operator.targets(args, kwargs)
+    operands, targets = operands_in(args, kwargs), operator.targets(args, kwargs)
     recipes = Recipes.of(operator, args, kwargs, partition, operands, targets)
     if (packed := _packed_copy(operator, args[0], kwargs)) is not None:
         recipes.give(memory := Memory(packed, args[0].shape, partition, stamp), 0)
@@ -127,7 +127,7 @@ def on_parts(
         recipes.give(made.memory, at)
         if all(operand.is_contiguous() for operand in operands):
             return made
-        return _with_strides_of(tensors_in([on_meta(operator, args, kwargs)], {})[at], made)
+        return _with_strides_of(operands_in([on_meta(operator, args, kwargs)], {})[at], made)
 
     return (
         wrapped(0, out)
@@ -300,7 +300,7 @@ def on_wholes(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Right for any operation. Its results are plain, and what it writes goes back to the parts."""
     targets = [t for t in operator.targets(args, kwargs) if type(t) is ShardedTensor]
     stamp = stamp_for(operator, args, kwargs) if targets and not operator.is_random else None
-    operands = tensors_in(args, kwargs)
+    operands = operands_in(args, kwargs)
     copies = copies_of(operands, targets if operator.overwrites else ())
     for tensor in operands:
         if type(tensor) is ShardedTensor and not tensor.is_contiguous():

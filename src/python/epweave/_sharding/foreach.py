@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat import subclass
 from .._compat.torch import pytree
-from .execution import Args, Kwargs, Operator, Recipes, Writing, on_wholes, tensors_in
+from .execution import Args, Kwargs, Operator, Recipes, Writing, on_wholes, operands_in
 from .partition import Partition
 from .reading import combined
 from .stamps import stamp_of
@@ -28,7 +28,7 @@ def run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     count = len(args[0])
     lists = [at for at, a in enumerate(args) if type(a) in (list, tuple) and len(a) == count]
     shared = [a for at, a in enumerate(args) if at not in lists]
-    is_shared = any(type(tensor) is ShardedTensor for tensor in tensors_in(shared, kwargs))
+    is_shared = any(type(tensor) is ShardedTensor for tensor in operands_in(shared, kwargs))
     if is_shared or "out" in kwargs or operator.name in subclass.FOREACH_REDUCTIONS:
         return on_wholes(operator, args, kwargs)
     rows = list(zip(*(args[at] for at in lists), strict=True))
@@ -57,7 +57,7 @@ def run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         stamps[at], single, partition = hash((common, *own)), given([rows[at]]), partitions[at]
         written = [t for t in operator.targets(single, {}) if type(t) is ShardedTensor]
         targets += [(at, n, target) for n, target in enumerate(written)]
-        operands = tensors_in(rows[at], {})
+        operands = operands_in(rows[at], {})
         recipes[at] = Recipes.of(operator, single, kwargs, partition, operands, written)
     with Writing([t for *_, t in targets], [hash((stamps[at], n)) for at, n, _ in targets]):
         # A rank that holds nothing of a row has empty parts, which cost little and give the dtype.
@@ -142,7 +142,7 @@ def interception(function: Any) -> Callable[..., Any] | None:
 
 
 def _with_whole_dtensors(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    if not any(type(tensor) is DTensor for tensor in tensors_in(args, kwargs)):
+    if not any(type(tensor) is DTensor for tensor in operands_in(args, kwargs)):
         return function(*args, **kwargs)
     if type(args[0]) is DTensor and function.__name__.rstrip("_") != function.__name__:
         args = args[0], *pytree.tree_map_only(ShardedTensor, ShardedTensor.full_tensor, args[1:])
@@ -152,7 +152,7 @@ def _with_whole_dtensors(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _apart_from_dtensors(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    if not any(type(tensor) is DTensor for tensor in tensors_in(args, kwargs)):
+    if not any(type(tensor) is DTensor for tensor in operands_in(args, kwargs)):
         return function(*args, **kwargs)
     count = len(args[0])
     results: dict[int, Any] = {}

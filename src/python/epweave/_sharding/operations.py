@@ -23,9 +23,9 @@ from .execution import (
     on_meta,
     on_parts,
     on_wholes,
+    operands_in,
     operator_for,
     stamp_for,
-    tensors_in,
 )
 from .partition import Partition, Window
 from .reading import combined
@@ -53,6 +53,8 @@ def _rule_for(function: Any) -> tuple[Rule, Operator]:
     if function.namespace == "c10d":
         return collectives.run, operator
     if function.namespace != "aten" or operator.is_random or tags & _BY_VALUES:
+        return rule, operator
+    if name.startswith("quantize"):  # A wrapper cannot be of such a type.
         return rule, operator
     if torch.Tag.inplace_view in tags:
         return _reshape_in_place, operator
@@ -117,7 +119,7 @@ def _reshape_in_place(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _elementwise(operator: Operator, args: Args, kwargs: Kwargs, stamp: int | None = None) -> Any:
-    operands, targets = tensors_in(args, kwargs), operator.targets(args, kwargs)
+    operands, targets = operands_in(args, kwargs), operator.targets(args, kwargs)
     lead = (targets or [t for t in operands if type(t) is ShardedTensor])[0]
     if type(lead) is not ShardedTensor or (partition := lead.partition) is None:
         return on_wholes(operator, args, kwargs)
@@ -197,7 +199,7 @@ def _shared_partition(operands: Sequence[Tensor]) -> Partition | None:
 
 
 def _batched(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    partition = _shared_partition(tensors_in(args, kwargs))
+    partition = _shared_partition(operands_in(args, kwargs))
     if partition is not None and partition.dims == (-3,):
         return on_parts(operator, args, kwargs, partition)
     return _by_owner(operator, args, kwargs)
@@ -205,7 +207,7 @@ def _batched(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 def _by_owner(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """If one rank holds every operand, it can run anything. The others need only the shapes."""
-    partition = _shared_partition(tensors_in(args, kwargs))
+    partition = _shared_partition(operands_in(args, kwargs))
     if (
         partition is None
         or partition.dims
@@ -213,17 +215,17 @@ def _by_owner(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     ):
         return on_wholes(operator, args, kwargs)
     try:
-        results = tensors_in([on_meta(operator, args, kwargs)], {})
+        results = operands_in([on_meta(operator, args, kwargs)], {})
     except (RuntimeError, TypeError):  # The real one may still work, or will say what is wrong.
         results = []
-    if results and all(result.dim() and result.layout == torch.strided for result in results):
+    if results and all(r.dim() and r.layout == torch.strided for r in results):
         return on_parts(operator, args, kwargs, partition)
     return on_wholes(operator, args, kwargs)
 
 
 def _reduction(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     source, given = args[0], operator.given(args, kwargs)
-    if len(tensors_in(args, kwargs)) > 1 or (partition := source.partition) is None:
+    if len(operands_in(args, kwargs)) > 1 or (partition := source.partition) is None:
         return on_wholes(operator, args, kwargs)
     dims, count = given.get("dim"), source.dim()
     dims = range(count) if dims in (None, []) else [dims] if isinstance(dims, int) else dims

@@ -99,6 +99,7 @@ def missing_operand() -> NoReturn:
     raise _Missing(Status.UNKNOWN)
 
 
+@torch.compiler.disable
 def wholes(
     tensors: Sequence[tuple[Memory, Window | None]],
     device: torch.device | None = None,

@@ -38,13 +38,16 @@ class ShardedTensor(Tensor):
     on_new_optimizer: ClassVar[Callable[[Any], None] | None] = None
 
     @staticmethod
-    def __new__(cls, memory: Memory, window: Window | None = None) -> ShardedTensor:
+    def __new__(cls, memory: Any, window: Any = None, **options: Any) -> ShardedTensor:
+        if isinstance(memory, Tensor):  # Libraries write `type(parameter)(data, requires_grad)`.
+            options |= {} if window is None else {"requires_grad": window}
+            return nn.Parameter(memory, **options)  # type: ignore[return-value]
         size, stride, offset = window or (memory.shape, None, None)
         self: ShardedTensor = subclass.make_wrapper(cls, size, stride, offset, memory.stored)
         self.memory, self.window = memory, window
         return self
 
-    def __init__(self, memory: Memory, window: Window | None = None) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
     @classmethod
@@ -116,6 +119,7 @@ class ShardedTensor(Tensor):
         return self.memory.stamp if self.window is None else hash((self.memory.stamp, self.window))
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_subclass_functions():
             if (special := cls.intercept(func)) is not None:
@@ -123,6 +127,7 @@ class ShardedTensor(Tensor):
             return func(*args, **kwargs) if kwargs else func(*args)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with without_subclass_functions():
             return cls.dispatch(func, args, kwargs or {})
@@ -169,6 +174,19 @@ class ShardedTensor(Tensor):
         array = self.full_tensor().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False  # A write would not reach the ranks' parts.
         return array
+
+    def __float__(self) -> float:
+        return float(self.full_tensor())  # As `torch.tensor` asks for it, with dispatch off.
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.lent_copy(self.device).__dlpack__(**options)
+
+    def apply_(self, function: Callable[..., Any]) -> Tensor:
+        return self.copy_(self.full_tensor().apply_(function))
+
+    def share_memory_(self) -> ShardedTensor:
+        self.memory.local.share_memory_()
+        return self
 
     def data_ptr(self) -> int:
         # torch's own code knows that a wrapper has no memory.

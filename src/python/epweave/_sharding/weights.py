@@ -169,6 +169,9 @@ class Weights(abc.ABC):
             if type(entry.tensor) is not ShardedTensor:  # It may be tied to an earlier one.
                 shard_in_place(entry.tensor, partition)
             entry.note_sharded()
+
+    def rehome(self) -> None:
+        """Gives each parameter to its expert's rank, wherever it came from. Collective."""
         for entry, partition in self.held():
             if entry.is_misplaced(partition) and entry.parameter is not None:
                 ShardedTensor.rebind(entry.tensor, held_as(entry.tensor, partition))

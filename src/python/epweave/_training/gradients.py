@@ -146,6 +146,8 @@ class GradientSync:
                 step()
             self._ddp.note_forward()
             self.parallel.adopt()
+            for each in self.parallel.sets if torch.is_grad_enabled() else ():
+                each.weights.rehome()
             self.hook_parameters()
 
     def hook_parameters(self) -> None:

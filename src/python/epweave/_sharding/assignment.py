@@ -1,0 +1,33 @@
+"""`plain.data = sharded`. torch would give the plain tensor the wrapper's memory, which is none."""
+
+from __future__ import annotations
+
+import functools
+
+from torch import Tensor
+
+from .._compat import subclass
+from .._errors import refusal
+from .reading import wholes
+from .tensor import ShardedTensor
+from .weights import Weights
+
+
+@functools.cache
+def watch_assignments() -> object:
+    """The hook lasts as long as the result does."""
+    return subclass.before_data_is_set(_give_it_the_whole)
+
+
+def _give_it_the_whole(target: Tensor, source: Tensor) -> None:
+    if type(source) is not ShardedTensor or type(target) is ShardedTensor:
+        return
+    blocks = source.memory.partition.store.layout.channel.sets.values()
+    held = (h for each in blocks if isinstance(each.weights, Weights) for h in each.weights.held())
+    if any(getattr(entry.tensor, "memory", None) is source.memory for entry, _ in held):
+        raise refusal(
+            f"an expert's weight of the shape {tuple(source.shape)}",
+            "a plain tensor is to share its memory through `.data`, and no rank has all of that",
+            "Assign its `full_tensor()`, which is a copy, or share the parameter itself",
+        )
+    subclass.give_memory(source, wholes([(source.memory, None)])[0])
