@@ -15,13 +15,13 @@ from .._errors import refusal
 from .aliasing import shared_between
 from .calls import CHANGED_INPUT, SHARED_MEMORY, Calls, pinned
 from .proxies import member_of
-from .rounds import Call, Numbered, Rounds
+from .rounds import Invocation, Numbered, Rounds
 
-Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 
 class _Pending(NamedTuple):
-    call: Call | None
+    call: Invocation | None
     versions: list[tuple[Tensor, int]]
     keep: Any
 
@@ -106,7 +106,7 @@ class Batch:
             self._refuse(SHARED_MEMORY[0].format(shared), SHARED_MEMORY[1])
 
     @torch.compiler.disable
-    def finish(self, value: Value) -> Value:
+    def finish(self, value: Result) -> Result:
         return value if self._own is None else self._own.finish(value)
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:

@@ -16,7 +16,7 @@ from .._errors import refusal
 from .aliasing import shared_between
 from .ways import Chooser
 
-Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 # Causes, with their remedies.
 CHANGED_INPUT = (
@@ -107,7 +107,7 @@ class Calls:
             self._refuse(SHARED_MEMORY[0].format(shared), SHARED_MEMORY[1])
 
     @torch.compiler.disable
-    def finish(self, value: Value) -> Value:
+    def finish(self, value: Result) -> Result:
         if self._set is None:
             return value
         if not self._joined:

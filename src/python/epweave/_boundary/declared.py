@@ -16,7 +16,7 @@ from .._compat.torch import pytree
 from .._dispatch.anchors import anchored, tensors_in
 from .._errors import refusal
 from .._ranks.channel import Header
-from .redistribute import Move, placement_named
+from .redistribute import Redistribution, placement_named
 
 if TYPE_CHECKING:
     from .._dispatch.expert_set import ExpertSet
@@ -84,7 +84,7 @@ class Declared:
                     leaf.register_hook(functools.partial(_entering_backward, expert_set))
         return self._moved(result, self.outward)
 
-    def _moved(self, value: Any, moves: Sequence[Move]) -> Any:
+    def _moved(self, value: Any, moves: Sequence[Redistribution]) -> Any:
         tensors: Sequence[Tensor] = tensors_in(value)
         for move in moves:
             tensors = move(self.label, tensors)
@@ -109,14 +109,14 @@ def _imported(label: str, name: str) -> Callable[..., Any]:
     return function
 
 
-def _moves(label: str, source: str, target: str, layout: Layout) -> list[Move]:
+def _moves(label: str, source: str, target: str, layout: Layout) -> list[Redistribution]:
     moves = []
     for before, after in zip(source.split(), target.split(), strict=True):
         (axis, old), (_, new) = before.split("="), after.split("=")
         mesh = _axis(label, axis, layout)
         if old != new and mesh.size() > 1:
             placements = placement_named(old), placement_named(new)
-            moves.append(Move(axis, mesh, *placements, layout.channel))
+            moves.append(Redistribution(axis, mesh, *placements, layout.channel))
     return moves
 
 

@@ -33,7 +33,7 @@ _REDUCTIONS = frozenset(("sum", "mean", "norm"))
 _CONSTANTS = (int, float, bool, slice, type(None), type(Ellipsis), torch.dtype)
 
 
-class Link(Protocol):
+class Caller(Protocol):
     """The rounds in which a proxy was made."""
 
     device: torch.device
@@ -50,7 +50,7 @@ class Link(Protocol):
 class ModuleProxy(nn.Module):
     """For a module. Its attributes and buffers are those of `like`, which every rank has."""
 
-    def __init__(self, link: Link, member: Member, like: nn.Module) -> None:
+    def __init__(self, link: Caller, member: Member, like: nn.Module) -> None:
         vars(self).update(_ep_link=link, _ep_member=member, _ep_like=like)
 
     @property  # type: ignore[misc]
@@ -118,7 +118,7 @@ class ModuleProxy(nn.Module):
 
 
 class MethodProxy:
-    def __init__(self, link: Link, member: Member) -> None:
+    def __init__(self, link: Caller, member: Member) -> None:
         self._ep_link, self._ep_member = link, member
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +128,7 @@ class MethodProxy:
 class WeightProxy(Tensor):
     """For one expert's tensor, or, if its member has no number, for a whole stack of them."""
 
-    _ep_link: Link
+    _ep_link: Caller
     _ep_member: Member
     _ep_like: Tensor
 
@@ -185,7 +185,7 @@ class WeightProxy(Tensor):
         return weight(link, member.then(step), shaped)
 
 
-def weight(link: Link, member: Member, like: Tensor) -> WeightProxy:
+def weight(link: Caller, member: Member, like: Tensor) -> WeightProxy:
     """Has the shape of `like`, in the memory of one number."""
     device = link.device if like.is_meta else like.device
     with torch.inference_mode(False), torch.enable_grad():
@@ -198,7 +198,7 @@ def weight(link: Link, member: Member, like: Tensor) -> WeightProxy:
     return made
 
 
-def _refuse_gradient(link: Link, member: Member, gradient: Tensor | None) -> None:
+def _refuse_gradient(link: Caller, member: Member, gradient: Tensor | None) -> None:
     link.refuse(
         f"it gives {member} to an autograd function of its own, which cannot reach another rank",
         "Call that function inside the expert's `forward`",
@@ -211,7 +211,7 @@ def _is_number(index: Any) -> bool:
     return hasattr(index, "__index__") and not isinstance(index, bool)
 
 
-def _fetcher(link: Link, remote: Sequence[WeightProxy]) -> Callable[[WeightProxy], Tensor]:
+def _fetcher(link: Caller, remote: Sequence[WeightProxy]) -> Callable[[WeightProxy], Tensor]:
     """Brings the values here, in one round. Their gradients go back to the owners."""
     pieces = {
         id(each): each.unbind() if each._ep_member.number is None else (each,) for each in remote
@@ -231,7 +231,7 @@ def member_of(value: Any) -> Member | None:
     return vars(value)["_ep_member"] if is_proxy else None
 
 
-def proxies_for(link: Link, experts: ListedSet) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def proxies_for(link: Caller, experts: ListedSet) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Each with the table of a module, and the key, where it is to stand."""
     for table, key, name, number, like in experts.weights.slots():
         member = Member(experts, number, name)

@@ -25,7 +25,7 @@ def placement_named(text: str) -> Placement:
     return {"R": Replicate(), "P(sum)": Partial()}[text]
 
 
-class Move(NamedTuple):
+class Redistribution(NamedTuple):
     axis: str
     mesh: DeviceMesh  # Of that axis alone.
     source: Placement
@@ -88,7 +88,7 @@ class _Move(torch.autograd.Function):
     gradients of a replicated value are partial sums, and backward is the exact transpose."""
 
     @staticmethod
-    def forward(ctx: Any, move: Move, label: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, move: Redistribution, label: str, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.move, ctx.label = move, label
         results = tuple(_moved(tensor, move.mesh, move.source, move.target) for tensor in tensors)
         pairs = zip(results, ctx.needs_input_grad[2:], strict=True)

@@ -25,11 +25,11 @@ from .._errors import refusal
 from .._probes.wrappers import expert_code, name_of
 from .._sharding.weights import named_tensors
 from .proxies import member_of, proxies_for
-from .rpc import Argument, Modes, OfBlock, Raised, Run, RunNumbered
+from .rpc import Modes, OfBlock, OwnArgument, Raised, RunCall, RunNumbered
 from .ways import Chooser
 
-Value = TypeVar("Value")
-Call = tuple[Any, Sequence[Any], dict[str, Any]]  # A callee, its args and its kwargs.
+Result = TypeVar("Result")
+Invocation = tuple[Any, Sequence[Any], dict[str, Any]]  # A callee, its args and its kwargs.
 
 _open: weakref.WeakKeyDictionary[ExpertSet, Rounds] = weakref.WeakKeyDictionary()
 
@@ -98,7 +98,7 @@ class Rounds:
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.run_all([(function, args, kwargs)])[0]
 
-    def run_all(self, calls: Sequence[Call], *, is_batch: bool = False) -> list[Any]:
+    def run_all(self, calls: Sequence[Invocation], *, is_batch: bool = False) -> list[Any]:
         """In one round, but for calls that no one owner can make. Those run here, in order."""
         modes = Modes.now()
         by_set: dict[ExpertSet, dict[int, ExpertCall]] = {}
@@ -137,7 +137,7 @@ class Rounds:
         self._round([experts], take_part)
         return results[0]
 
-    def finish(self, value: Value) -> Value:
+    def finish(self, value: Result) -> Result:
         while self._round((), None):
             pass
         for fetched, version, name in self._fetched:
@@ -214,14 +214,16 @@ class Rounds:
         finally:
             self._put(proxies=True)
 
-    def _prepared(self, call: Call, modes: Modes, is_batch: bool) -> tuple[ListedSet, ExpertCall]:
+    def _prepared(
+        self, call: Invocation, modes: Modes, is_batch: bool
+    ) -> tuple[ListedSet, ExpertCall]:
         function, args, kwargs = call
         given = [function, *args, *kwargs.values()]
         members = [member for member in map(member_of, given) if member is not None]
         nested = sum(member_of(leaf) is not None for leaf in pytree.tree_leaves(given))
         if nested != len(members) or any(member.number is None for member in members):
             raise _StaysHere
-        rpc = Run(modes, not is_batch)
+        rpc = RunCall(modes, not is_batch)
         if isinstance(function, Numbered):
             experts, number = self._set_within(function.module), function.number
             rpc = RunNumbered(modes, not is_batch)
@@ -281,7 +283,7 @@ def _received(result: Any, modes: Modes, given: Any) -> Any:
         raise result.error
     if not modes.grad:
         result = pytree.tree_map_only(Tensor, Tensor.detach, result)
-    if any(isinstance(leaf, Argument) for leaf in pytree.tree_leaves(result)):
+    if any(isinstance(leaf, OwnArgument) for leaf in pytree.tree_leaves(result)):
         sent = [x for x in pytree.tree_leaves(given) if isinstance(x, Tensor) and not member_of(x)]
-        result = pytree.tree_map_only(Argument, lambda argument: sent[argument.at], result)
+        result = pytree.tree_map_only(OwnArgument, lambda argument: sent[argument.at], result)
     return result

@@ -130,14 +130,14 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Argument:
+class OwnArgument:
     """A result that is one of the call's own tensors. The caller may change that in place."""
 
     at: int  # Among the tensors that were sent.
 
 
 @dataclass(frozen=True)
-class Run(Rpc):
+class RunCall(Rpc):
     """Calls its first argument. An error goes back to the caller, who may be ready to catch it."""
 
     modes: Modes
@@ -159,7 +159,7 @@ class Run(Rpc):
         finally:
             serving.reset(token)
         sent = (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
-        given = {id(tensor): Argument(at) for at, tensor in enumerate(sent)}
+        given = {id(tensor): OwnArgument(at) for at, tensor in enumerate(sent)}
         if self.is_stepwise and any(id(leaf) in given for leaf in pytree.tree_leaves(result)):
             return pytree.tree_map(lambda leaf: given.get(id(leaf), leaf), result)
         return result
@@ -169,7 +169,7 @@ class Run(Rpc):
 
 
 @dataclass(frozen=True)
-class RunNumbered(Run):
+class RunNumbered(RunCall):
     """For a module that picks an expert's weights by its number among all experts."""
 
     def prepared(self, experts: ListedSet) -> contextlib.AbstractContextManager[Any]:

@@ -23,7 +23,7 @@ from .recipes import Recipe, Shapes, for_loading, unchanged
 from .tensor_files import PIECE_BYTES, TensorFiles
 from .unused import is_same_architecture
 
-Piece = tuple[str, int, Tensor]  # A key, a row of this rank's tensor, and what starts there.
+Span = tuple[str, int, Tensor]  # A key, a row of this rank's tensor, and what starts there.
 
 
 class _Target:
@@ -154,7 +154,7 @@ class Reader:
                 )
         return [key for key in made if key in self.shapes]
 
-    def _pieces(self, recipe: Recipe, targets: Mapping[str, _Target]) -> Iterator[Piece]:
+    def _pieces(self, recipe: Recipe, targets: Mapping[str, _Target]) -> Iterator[Span]:
         read, (key, target) = self.files.read, next(iter(targets.items()))
         if recipe.converter is None:
             source = next(iter(recipe.sources))

@@ -26,17 +26,17 @@ thread_frames = sys._current_frames
 thread_exceptions = sys._current_exceptions
 
 
-class Argument(NamedTuple):
+class SchemaArgument(NamedTuple):
     name: str
     default: Any
     is_written: bool
 
 
 @defined_in("torch._ops")
-def schema_of(operator: Any) -> tuple[str, list[Argument]]:
+def schema_of(operator: Any) -> tuple[str, list[SchemaArgument]]:
     schema = operator._schema
     return schema.name.partition("::")[2], [
-        Argument(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write))
+        SchemaArgument(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write))
         for a in schema.arguments
     ]
 

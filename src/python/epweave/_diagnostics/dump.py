@@ -23,13 +23,13 @@ from .._launch import DIRECTIONS, LaunchBoundary, LaunchCall, Observer
 from .session import Session
 
 if TYPE_CHECKING:
-    from .dump_window import Window
+    from .dump_window import DumpWindow
 
 _STAGES = {"boundary": (DISPATCH, COMBINE), "task": (DISPATCH, COMPUTE, COMBINE)}
 # A gradient goes the other way, so it is dispatched where its tensor was combined.
 _BACKWARD_STAGES = {DISPATCH: COMBINE, COMBINE: DISPATCH}
 
-Entry = dict[str, Any]
+ManifestEntry = dict[str, Any]
 Pick = Callable[[Tensor], Tensor] | None
 
 
@@ -88,10 +88,10 @@ class _Recorder(Observer):
         self._direction = direction
         self._place = session.place_of(boundary.metadata.graph.layer, direction)
         self.wants_tensors = session.wants_layer(self._place["layer"])
-        self._taken: list[tuple[Entry, Tensor]] = []
+        self._taken: list[tuple[ManifestEntry, Tensor]] = []
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._hooks: list[Any] = []
-        self.gradients: list[Entry] = []  # Their turn is that of the backward launch.
+        self.gradients: list[ManifestEntry] = []  # Their turn is that of the backward launch.
 
     def note(self, serial: int, loads: list[int] | None = None) -> None:
         key = self._boundary, serial
@@ -157,20 +157,20 @@ class Dump(Session):
     def __init__(self, filters: dict[str, Any], max_bytes: int | None, *args: Any) -> None:
         super().__init__(*args)
         try:
-            from .dump_window import Window
+            from .dump_window import DumpWindow
         except ModuleNotFoundError as error:
             raise refusal(self.name, f"it needs {error.name}", "Install that with pip") from None
-        self._new_window = Window
+        self._new_window = DumpWindow
         self._filters = filters
         self._room = max_bytes
         self._full = False
-        self._open: Window | None = None
+        self._open: DumpWindow | None = None
         self._calls: Counter[tuple[int, str, str]] = Counter()
         self._turns = 0
         self._first_step = 0
-        self.pending: list[tuple[Entry, Tensor]] = []
+        self.pending: list[tuple[ManifestEntry, Tensor]] = []
         self.hooks: list[Any] = []
-        self.awaiting_backward: dict[tuple[LaunchBoundary, int], list[Entry]] = {}
+        self.awaiting_backward: dict[tuple[LaunchBoundary, int], list[ManifestEntry]] = {}
 
     def open_call(
         self, boundary: LaunchBoundary, direction: str, arguments: tuple[Any, ...]
@@ -179,7 +179,7 @@ class Dump(Session):
             boundary.runtime_config, boundary.counters, _Recorder(self, boundary, direction)
         )
 
-    def place_of(self, layer: str, direction: str) -> Entry:
+    def place_of(self, layer: str, direction: str) -> ManifestEntry:
         """What all tensors of a new launch have in common."""
         call = self._calls[self._step, layer, direction]
         self._calls[self._step, layer, direction] += 1
@@ -196,13 +196,15 @@ class Dump(Session):
             for p in patterns
         )
 
-    def wants(self, entry: Entry) -> bool:
+    def wants(self, entry: ManifestEntry) -> bool:
         if entry["stage"] == COMPUTE and self._filters["level"] == "boundary":
             return False
         chosen = {key: self._filters[key + "s"] for key in ("expert", "stage", "direction")}
         return all(values is None or entry[key] in values for key, values in chosen.items())
 
-    def take(self, entry: Entry, tensor: Tensor, pick: Pick) -> list[tuple[Entry, Tensor]]:
+    def take(
+        self, entry: ManifestEntry, tensor: Tensor, pick: Pick
+    ) -> list[tuple[ManifestEntry, Tensor]]:
         """A copy on the host, or nothing once there is no room."""
         if self._open is None or self._full:
             return []
@@ -217,7 +219,7 @@ class Dump(Session):
                 self._room -= part.nbytes
             return [(entry, part.to("cpu", copy=True, memory_format=torch.contiguous_format))]
 
-    def give_back(self, taken: list[tuple[Entry, Tensor]]) -> None:
+    def give_back(self, taken: list[tuple[ManifestEntry, Tensor]]) -> None:
         if self._room is not None:
             self._room += sum(tensor.nbytes for _, tensor in taken)
 

@@ -17,7 +17,7 @@ KIND = "epweave-dump"
 MANIFEST = "manifest.json"
 
 
-class Window:
+class DumpWindow:
     """Its methods raise OSError."""
 
     def __init__(self, path: Path) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._ranks.channel import Header
 from .._routing.signature import Counts, Permutation
 from .backward import OPPOSITE, first_order, going_back, new_anchor
-from .dispatcher import Announcement, Batch, Combined, Rows, TokenDispatcher
+from .dispatcher import Announcement, Combined, LocalBatch, Rows, TokenDispatcher
 from .exchange import Exchange
 from .headers import Call, CallSettings, Way
 from .packing import Spec, pack_rows, row_spec, unpack_rows
@@ -33,7 +33,7 @@ class DispatchMetadata(NamedTuple):
     """What `combine` needs to undo a `dispatch`."""
 
     exchange: Exchange
-    batch: Batch
+    batch: LocalBatch
     sent: Splits
     received: Splits
     anchor: Tensor | None = None
@@ -50,7 +50,7 @@ class AllToAllDispatcher(TokenDispatcher):
 
     def dispatch(
         self, exchange: Exchange, tokens: Permutation | None, after: Tensor | None
-    ) -> tuple[list[Batch], DispatchMetadata]:
+    ) -> tuple[list[LocalBatch], DispatchMetadata]:
         """Sends each rank its run of every column: (S, ...) leaves, and (R, ...) arrives."""
         held, device = exchange.placement.held, exchange.device
         specs = [
@@ -71,7 +71,7 @@ class AllToAllDispatcher(TokenDispatcher):
         sent, received = Splits.of(counts), Splits.of(coming)
         route = _Route(exchange, DISPATCH, specs, sent, received)
         arrived, anchor = _transfer(route, columns, after)
-        batch = Batch(Rows(arrived, coming, range(len(coming))))
+        batch = LocalBatch(Rows(arrived, coming, range(len(coming))))
         return [batch], DispatchMetadata(exchange, batch, sent, received, anchor)
 
     def combine(self, metadata: DispatchMetadata) -> Combined:

@@ -17,7 +17,7 @@ from .._routing.routed import LocalChoices, Routed
 from .._routing.rows import RowMap
 from .._routing.signature import Arguments, CallSignature, Permutation
 from .all_to_all import AllToAllDispatcher, DispatchMetadata, Splits
-from .dispatcher import Announcement, Batch, Rows
+from .dispatcher import Announcement, LocalBatch, Rows
 from .exchange import Exchange
 from .headers import Call, CallSettings, Way
 from .packing import bytes_of, pack_rows, packed_width, row_spec, unpack_rows
@@ -49,10 +49,10 @@ class BroadcastDispatcher(AllToAllDispatcher):
 
     def dispatch(
         self, exchange: Exchange, tokens: Permutation | None, after: Tensor | None
-    ) -> tuple[list[Batch], DispatchMetadata]:
+    ) -> tuple[list[LocalBatch], DispatchMetadata]:
         """Every rank's (T, ...) is here already, and `combine` will give (ranks * T, ...)."""
         rows = _read(exchange, [each.payload if each else b"" for each in exchange.headers.headers])
-        batch, received = Batch(rows), Splits.of(rows.counts)
+        batch, received = LocalBatch(rows), Splits.of(rows.counts)
         sent = [received.rows[exchange.channel.rank]] * exchange.channel.size
         return [batch], DispatchMetadata(exchange, batch, Splits(sent, sent), received, after)
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .chunks import LOAN, ChunkDispatcher, Chunks, Reply, ReplySpec, TokenChunk
-from .dispatcher import Batch, Combined
+from .dispatcher import Combined, LocalBatch
 from .exchange import Exchange
 from .packing import Spec
 from .replies import Guesses, announce, as_replies, combine_route, traffic_of
 from .timeline import DISPATCH
-from .transfer import Route, Traffic
+from .transfer import ChunkRoute, Traffic
 
 
 class _Metadata(NamedTuple):
     exchange: Exchange
-    batch: Batch
+    batch: LocalBatch
     chunks: Chunks
     traffic: Traffic
     anchor: Tensor | None
@@ -31,20 +31,20 @@ class CollectiveDispatcher(ChunkDispatcher):
 
     def dispatch(
         self, exchange: Exchange, tokens: Sequence[TokenChunk], after: Tensor | None
-    ) -> tuple[list[Batch], _Metadata]:
+    ) -> tuple[list[LocalBatch], _Metadata]:
         me, chunks = exchange.channel.rank, Chunks.of(exchange, tokens)
         traffic = traffic_of(exchange, chunks)
         leaving = [(c.peer, tensor) for c in tokens if c.peer != me for tensor in c.tensors]
         sends = [(peer, Spec.of(tensor)) for peer, tensor in leaving]
         receives = [(c.peer, spec) for c in chunks.incoming if c.peer != me for spec in c.specs]
-        route = Route(exchange, traffic, DISPATCH, sends, receives)
+        route = ChunkRoute(exchange, traffic, DISPATCH, sends, receives)
         received, anchor = route.transfer([tensor for _, tensor in leaving], after)
         theirs, own = iter(received), (chunk for chunk in tokens if chunk.peer == me)
         arrived = [
             next(own) if c.peer == me else c.filled(tuple(itertools.islice(theirs, len(c.specs))))
             for c in chunks.incoming
         ]
-        batch = Batch(arrived, results=[])
+        batch = LocalBatch(arrived, results=[])
         chunks = chunks._replace(
             outgoing=[chunk for chunk in chunks.outgoing if chunk.structure != LOAN],
             incoming=[chunk for chunk in chunks.incoming if chunk.structure != LOAN],
@@ -74,7 +74,7 @@ class CollectiveDispatcher(ChunkDispatcher):
 
     def _combine_by_guess(
         self, metadata: _Metadata, sends: list[tuple[int, ReplySpec]], tensors: list[Tensor]
-    ) -> tuple[Route, list[ReplySpec], list[Tensor]]:
+    ) -> tuple[ChunkRoute, list[ReplySpec], list[Tensor]]:
         """Each rank says with its results whether all were as guessed. If not, all go again."""
         exchange, batch, chunks, traffic, _ = metadata
         channel, guesses, error = exchange.channel, self._guesses, batch.error

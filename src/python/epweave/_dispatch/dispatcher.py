@@ -46,7 +46,7 @@ class Rows(NamedTuple):
 
 
 @dataclass
-class Batch:
+class LocalBatch:
     """Tokens for this rank's experts. One of the other fields is set before the next is taken."""
 
     tokens: Any  # `Rows`, or a list of `TokenChunk`.
@@ -92,7 +92,7 @@ class TokenDispatcher(abc.ABC):
     @abc.abstractmethod
     def dispatch(
         self, exchange: Exchange, tokens: Any, after: Tensor | None
-    ) -> tuple[Iterable[Batch], Any]:
+    ) -> tuple[Iterable[LocalBatch], Any]:
         """Gives what arrives here, and the metadata for `combine`. Collective.
 
         `tokens` is empty on a rank that only serves. `after` is an earlier anchor, which backward

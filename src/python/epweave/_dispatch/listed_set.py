@@ -40,7 +40,7 @@ class Rpc(abc.ABC):
     def __call__(self, experts: ListedSet, number: int, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class Round(NamedTuple):
+class Served(NamedTuple):
     results: list[Any]
     anchor: Tensor | None
     anyone: bool  # Whether any rank brought a call.
@@ -60,7 +60,7 @@ class ListedSet(ExpertSet):
         numbers.update((id(members[key]), e) for e, key in enumerate(self.weights.keys))
         return numbers
 
-    def run(self, calls: Sequence[ExpertCall], after: Tensor | None = None) -> Round:
+    def run(self, calls: Sequence[ExpertCall], after: Tensor | None = None) -> Served:
         """Makes each call on its expert's rank, in one exchange. Collective."""
         with self.channel.sharing_errors(self.label):
             chunks = [self._chunk_of(*call) for call in calls]
@@ -68,11 +68,11 @@ class ListedSet(ExpertSet):
             replies, anchor, anyone = self.exchange(chunks, after)
         except PeersAway:
             self.tell_listeners(None)
-            return Round([self._call_alone(*call) for call in calls], None, False)
+            return Served([self._call_alone(*call) for call in calls], None, False)
         results = [
             put_together(*reply) if reply.structure else reply.tensors[0] for reply in replies
         ]
-        return Round(results, anchor, anyone)
+        return Served(results, anchor, anyone)
 
     def _call_alone(self, number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self.weights.fetched(number):

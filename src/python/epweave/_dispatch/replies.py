@@ -16,7 +16,7 @@ from .chunks import Chunks, ChunkSpec, Reply, ReplySpec
 from .exchange import Exchange
 from .packing import Spec
 from .timeline import COMBINE, WAIT
-from .transfer import Route, Traffic
+from .transfer import ChunkRoute, Traffic
 
 
 class _Habit(NamedTuple):
@@ -89,9 +89,9 @@ def combine_route(
     traffic: Traffic,
     sends: Sequence[tuple[int, ReplySpec]],
     receives: Sequence[tuple[int, ReplySpec]],
-) -> Route:
+) -> ChunkRoute:
     flat = ([(peer, s) for peer, reply in each for s in reply.specs] for each in (sends, receives))
-    return Route(exchange, traffic, COMBINE, *flat)
+    return ChunkRoute(exchange, traffic, COMBINE, *flat)
 
 
 def as_replies(tensors: Sequence[Tensor], specs: Sequence[ReplySpec]) -> Iterator[Reply]:

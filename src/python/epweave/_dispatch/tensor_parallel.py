@@ -25,7 +25,7 @@ from .chunks import Reply, TokenChunk
 from .dispatcher import Combined
 from .packing import Spec, lay_out, padded_bytes
 
-Item = Sequence[Tensor]  # Tensors that stay together, and for which one reply comes back.
+Bundle = Sequence[Tensor]  # Tensors that stay together, and for which one reply comes back.
 Gather = Callable[[Combined], Combined]  # From the results of this rank's part to those of all.
 
 
@@ -75,8 +75,12 @@ class TensorParallel:
         return call | part, after, gather
 
     def _split(
-        self, items: Sequence[Item], takers: Sequence[int], bound_for: object, after: Tensor | None
-    ) -> tuple[list[Item], Tensor | None]:
+        self,
+        items: Sequence[Bundle],
+        takers: Sequence[int],
+        bound_for: object,
+        after: Tensor | None,
+    ) -> tuple[list[Bundle], Tensor | None]:
         tensors = [tensor for item in items for tensor in item]
         self._check_alike(tensors, bound_for)
         owners = [taker for item, taker in zip(items, takers, strict=True) for _ in item]

@@ -31,7 +31,7 @@ class Traffic(NamedTuple):
     served: int
 
 
-class Route(NamedTuple):
+class ChunkRoute(NamedTuple):
     exchange: Exchange
     traffic: Traffic
     stage: str
@@ -92,7 +92,7 @@ class Route(NamedTuple):
 class _Transfer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, route: Route, arrived: list[Tensor], after: Tensor, *_: Tensor
+        ctx: Any, route: ChunkRoute, arrived: list[Tensor], after: Tensor, *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.route = route
         pairs = zip(arrived, route.receives, strict=True)
@@ -102,7 +102,7 @@ class _Transfer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _anchor: Tensor | None, *grads: Tensor | None) -> tuple[Any, ...]:
         (anchor,) = ctx.saved_tensors
-        route: Route = ctx.route
+        route: ChunkRoute = ctx.route
         exchange = route.exchange
         with going_back(exchange, route.stage, route.traffic.served):
             results = _move_back(route, grads)
@@ -110,7 +110,7 @@ class _Transfer(torch.autograd.Function):
         return None, None, None, *guarded
 
 
-def _move_back(route: Route, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _move_back(route: ChunkRoute, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """A gradient that is None here must stay None there, so flags say which exist."""
     sends = [item for item in route.receives if item[1].requires_grad]
     receives = [item for item in route.sends if item[1].requires_grad]
@@ -122,7 +122,7 @@ def _move_back(route: Route, grads: Sequence[Tensor | None]) -> list[Tensor | No
     for peer, _ in receives:
         expected[peer] = expected.get(peer, 0) + 1
 
-    reverse = Route(route.exchange, route.traffic, OPPOSITE[route.stage], sends, receives)
+    reverse = ChunkRoute(route.exchange, route.traffic, OPPOSITE[route.stage], sends, receives)
     header = route.exchange.header(f"backward of {route.stage}")
     arrived, told = reverse.move(live, exists, expected, header)
     flags = {peer: iter(values) for peer, values in told.items()}

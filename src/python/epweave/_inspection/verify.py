@@ -23,8 +23,8 @@ from .verify_processes import (
     LARGE,
     STEPS,
     Comparison,
-    Job,
-    Reference,
+    Original,
+    Verification,
     run_original,
     run_rank,
 )
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     if source.folder is not None:  # Once here, and not in every process. It holds no model.
         importlib.import_module("transformers.modeling_utils")
     with tempfile.TemporaryDirectory(prefix="epweave-verify-") as folder:
-        job = Job(source, arguments.records, arguments.ranks, arguments.tolerance, folder)
+        job = Verification(source, arguments.records, arguments.ranks, arguments.tolerance, folder)
         (reference,) = _in_processes([(run_original, job)])
         _check_blocks(source, reference)
         if outdated := _outdated(reference.blocks):
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     return _report(reference, comparisons, [text for texts in warned for text in texts])
 
 
-def _check_blocks(source: ModelSource, reference: Reference) -> None:
+def _check_blocks(source: ModelSource, reference: Original) -> None:
     if not any(block["regions"] for block in reference.blocks):
         raise refusal(
             source.spec, "it has no block that epweave can split", "Run `epweave explain` on it"
@@ -81,7 +81,7 @@ def _outdated(blocks: Sequence[Report]) -> list[str]:
 
 
 def _report(
-    reference: Reference, by_rank: Sequence[Sequence[Comparison]], warned: Sequence[str]
+    reference: Original, by_rank: Sequence[Sequence[Comparison]], warned: Sequence[str]
 ) -> int:
     for block in reference.blocks:
         state = "rewritten in memory" if block["state"] == "new" else block["state"]

@@ -37,7 +37,7 @@ _WORK = 10**10  # Tokens of the large batch times parameters, which keeps it to 
 _BFLOAT16_TOLERANCE = 0.03
 
 
-class Job(NamedTuple):
+class Verification(NamedTuple):
     source: ModelSource
     records: str | None
     ranks: int
@@ -45,7 +45,7 @@ class Job(NamedTuple):
     folder: str
 
 
-class Run(NamedTuple):
+class Scenario(NamedTuple):
     """One way to run the model, and what the original gave."""
 
     check: str  # Empty for the plain run, from which several checks are made.
@@ -58,11 +58,11 @@ class Run(NamedTuple):
 
 
 @dataclass
-class Reference:
+class Original:
     config: dict[str, Any] | None
     state: dict[str, Tensor]
     blocks: list[Report]
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Scenario] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
 
@@ -74,13 +74,13 @@ class Comparison(NamedTuple):
     mismatch: str | None  # About the first tensor that differs.
 
 
-def run_original(job: Job) -> Reference:
+def run_original(job: Verification) -> Original:
     """Source that is rewritten on disk runs its original, since the toggle is off."""
     config, model, batches = _small_model(job)
     state = copy.deepcopy(model.state_dict())
-    reference = Reference(config, state, _blocks_in(model, job))
+    reference = Original(config, state, _blocks_in(model, job))
 
-    def attempt(run: Run) -> None:
+    def attempt(run: Scenario) -> None:
         model.load_state_dict(state)
         try:
             reference.runs.append(_in_one_process(model, state, run))
@@ -90,22 +90,22 @@ def run_original(job: Job) -> Reference:
             what = run.check or f"{run.mode} mode"
             reference.skipped[what] = f"the original fails with {type(error).__name__}"
 
-    attempt(Run("", "eval", batches))
-    attempt(Run("", "train", batches))
+    attempt(Scenario("", "eval", batches))
+    attempt(Scenario("", "train", batches))
     plain = reference.runs[-1]
     rows = min(max(_WORK // max(1, sum(p.numel() for p in model.parameters())), 256), 4096)
-    attempt(Run(LARGE, plain.mode, [trial.enlarged(batch, rows) for batch in batches]))
+    attempt(Scenario(LARGE, plain.mode, [trial.enlarged(batch, rows) for batch in batches]))
     sizes = [
         g.abs().max().item()
         for g in (plain.gradients or {}).values()
         if g is not None and g.numel()
     ]
-    attempt(Run(STEPS, plain.mode, batches, 3, 0.02 / (max(sizes, default=0.0) or 1.0)))
-    attempt(Run(BFLOAT16, plain.mode, list(map(trial.in_bfloat16, batches))))
+    attempt(Scenario(STEPS, plain.mode, batches, 3, 0.02 / (max(sizes, default=0.0) or 1.0)))
+    attempt(Scenario(BFLOAT16, plain.mode, list(map(trial.in_bfloat16, batches))))
     return reference
 
 
-def _in_one_process(model: nn.Module, state: dict[str, Tensor], run: Run) -> Run:
+def _in_one_process(model: nn.Module, state: dict[str, Tensor], run: Scenario) -> Scenario:
     ranks = len(run.batches)
     model.train(run.mode == "train").zero_grad()
     if run.check == BFLOAT16:
@@ -133,7 +133,7 @@ def _restore_buffers(model: nn.Module, state: dict[str, Tensor]) -> None:
             buffer.data = state[name].to(buffer.dtype, copy=True)
 
 
-def _blocks_in(model: nn.Module, job: Job) -> list[Report]:
+def _blocks_in(model: nn.Module, job: Verification) -> list[Report]:
     parts: dict[Any, None] = {}
     for module in model.modules():
         bound = getattr(vars(module).get("forward"), "__func__", None)
@@ -163,7 +163,7 @@ def _check_none_refused(blocks: Sequence[Report]) -> None:
                 raise refusal(where, finding["cause"], remedy_of(finding))
 
 
-def _small_model(job: Job) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]:
+def _small_model(job: Verification) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]:
     source = job.source
     trouble = "it has no block that epweave can split"
     for config in [None] if source.folder is None else smaller_configs(source.config().to_dict()):
@@ -198,7 +198,9 @@ def _small_model(job: Job) -> tuple[dict[str, Any] | None, nn.Module, list[Any]]
     )
 
 
-def run_rank(job: Job, rank: int, reference: Reference) -> tuple[list[Comparison], list[str]]:
+def run_rank(
+    job: Verification, rank: int, reference: Original
+) -> tuple[list[Comparison], list[str]]:
     """Also gives what the runtime warned of."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store, timeout = f"file://{job.folder}/store", timedelta(minutes=2)
@@ -214,11 +216,11 @@ def run_rank(job: Job, rank: int, reference: Reference) -> tuple[list[Comparison
         rewrite.swap()
         return model
 
-    def forward(model: nn.Module, run: Run) -> Tensors:
+    def forward(model: nn.Module, run: Scenario) -> Tensors:
         _restore_buffers(model, reference.state)
         return trial.forward(model.train(run.mode == "train"), run.batches[rank], rank)
 
-    def compared(model: nn.Module, run: Run, check: str) -> Iterator[Comparison]:
+    def compared(model: nn.Module, run: Scenario, check: str) -> Iterator[Comparison]:
         model.zero_grad()
         for _ in range(run.steps + 1):
             trial.descend(model, run.rate)

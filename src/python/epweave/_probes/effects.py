@@ -36,8 +36,8 @@ _WRAPPERS = frozenset(("enumerate", "zip", "iter", "reversed", "list", "vars", "
 _CALLED = ("forward", "__call__", "<lambda>")  # Run under any name.
 _BATCH = frozenset(("add", "skip", "map", "exchange"))  # What a generated loop calls.
 
-Origins = frozenset[str]
-_FRESH: Origins = frozenset()
+Sources = frozenset[str]
+_FRESH: Sources = frozenset()
 
 
 @dataclass
@@ -132,7 +132,7 @@ class _Reader(ast.NodeVisitor):
     def __init__(self, name: str) -> None:
         self.effects, self.in_loops = Effects(), Effects()
         self._name = name
-        self._variables: dict[str, Origins] = {}
+        self._variables: dict[str, Sources] = {}
         self._outer: set[str] = set()  # Declared global or nonlocal.
         self._batches: set[str] = set()  # The variables that generated code adds calls to.
         self._unread: set[ast.AST] = set()
@@ -177,7 +177,7 @@ class _Reader(ast.NodeVisitor):
             elif isinstance(value, ast.AST) and name != "annotation":
                 self.visit(value)
 
-    def _origins(self, node: ast.AST | None) -> Origins:
+    def _origins(self, node: ast.AST | None) -> Sources:
         """What the value may be, or be a part of."""
         if isinstance(node, ast.Name):
             return self._variables.get(node.id, frozenset([node.id]))
@@ -203,7 +203,7 @@ class _Reader(ast.NodeVisitor):
             return frozenset([_attribute_named(node)])
         return self._any_of(node.args) if name in _WRAPPERS else frozenset([f"{name}()"])
 
-    def _any_of(self, nodes: Iterable[ast.AST]) -> Origins:
+    def _any_of(self, nodes: Iterable[ast.AST]) -> Sources:
         return _FRESH.union(*map(self._origins, nodes))
 
     def _change(self, node: ast.AST, *, reads: bool = False) -> None:
@@ -222,7 +222,7 @@ class _Reader(ast.NodeVisitor):
         if not reads:
             self._unread.add(node)
 
-    def _assign(self, target: ast.AST, origins: Origins) -> None:
+    def _assign(self, target: ast.AST, origins: Sources) -> None:
         if isinstance(target, ast.Name) and target.id not in self._outer:
             self._variables[target.id] = origins
             self._selectors.discard(target.id)

@@ -27,7 +27,7 @@ _MOST_TRAINED = 1 << 22  # Weights whose gradients are compared.
 _LARGEST_BUFFER = 1 << 20  # Larger ones are weights, of which all copies share one.
 
 
-class Copy:
+class TrialCopy:
     """The module as a rank that holds `experts` would have it."""
 
     def __init__(self, trial: Trial, experts: Sequence[int], *, is_eager: bool = True) -> None:
@@ -52,11 +52,11 @@ class Trial:
         self._trained = 0  # How many of the first experts have weights that take gradients.
         self._leaves: dict[str, Tensor] = {}
 
-    def whole(self, *, is_eager: bool = True) -> Copy:
-        return Copy(self, range(self.weights.count), is_eager=is_eager)
+    def whole(self, *, is_eager: bool = True) -> TrialCopy:
+        return TrialCopy(self, range(self.weights.count), is_eager=is_eager)
 
-    def slices(self, placement: Placement, *, is_eager: bool = True) -> list[Copy]:
-        return [Copy(self, held, is_eager=is_eager) for held in placement.held]
+    def slices(self, placement: Placement, *, is_eager: bool = True) -> list[TrialCopy]:
+        return [TrialCopy(self, held, is_eager=is_eager) for held in placement.held]
 
     def agrees(
         self,

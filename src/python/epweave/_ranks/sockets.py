@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from .._compat.torch import timeout_of
 
-Memory = bytearray | memoryview
+Bytes = bytearray | memoryview
 
 _MOST_RANKS = 64
 _LONGEST_POLL = (1 << 31) - 1
@@ -37,7 +37,7 @@ class Sockets:
             weakref.finalize(self, peer.close)
 
     def all_to_all(
-        self, inbox: Memory, outbox: Memory, received: Sequence[int], sent: Sequence[int]
+        self, inbox: Bytes, outbox: Bytes, received: Sequence[int], sent: Sequence[int]
     ) -> None:
         """The sizes are in bytes, by rank. Collective."""
         leaving, arriving = _split(outbox, sent), _split(inbox, received)
@@ -129,7 +129,7 @@ def _from_all(group: dist.ProcessGroup, value: Any) -> list[Any]:
     return values
 
 
-def _split(buffer: Memory, sizes: Sequence[int]) -> list[memoryview]:
+def _split(buffer: Bytes, sizes: Sequence[int]) -> list[memoryview]:
     view = memoryview(buffer)
     return [view[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 

@@ -53,7 +53,7 @@ class Padding:
         return isinstance(self._mask, Tensor) and self._mask.dim() == 2
 
 
-class Counts:
+class TokenCounts:
     """One set's tokens per expert. They stay on the device until they are asked for."""
 
     def __init__(self, experts: int) -> None:

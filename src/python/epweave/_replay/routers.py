@@ -19,8 +19,8 @@ from .._errors import refusal
 from .._routing.routed import Routed
 from .._routing.signature import Arguments, Role
 from .choices import Choices
-from .counts import MASK, Counts, Padding, is_training_pass
-from .tapes import Reader, Tape, tape_for, tapes_left
+from .counts import MASK, Padding, TokenCounts, is_training_pass
+from .tapes import Tape, TapeReader, tape_for, tapes_left
 from .watcher import Watcher
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class SetRouting:
     """Told of one set's calls. This also works where the router is compiled, or out of sight."""
 
     def __init__(self, expert_set: ExpertSet, padding: Padding | None) -> None:
-        self.counts = Counts(len(expert_set.placement.owners))
+        self.counts = TokenCounts(len(expert_set.placement.owners))
         self.kind = getattr(expert_set, "kind", "loop")
         self._padding = padding
         # Tensor-parallel ranks see the same choices, though each sends only its share.
@@ -96,7 +96,7 @@ class SetRouting:
             if current is not None:
                 current.choices.note_use(call[key])
             if tape is not None:
-                call[key] = Reader(tape).first(call[key].shape, call[key])
+                call[key] = TapeReader(tape).first(call[key].shape, call[key])
             index = call[key].reshape(-1, signature.top_k)
             if is_counted:
                 self.count(index, current.choices.shape if current else None)
@@ -191,7 +191,7 @@ class Pass:
         is_replayed = self._route is not None or self._tape.route is not None
         watcher = Watcher(
             max(sizes),
-            Reader(tape) if tape else None,
+            TapeReader(tape) if tape else None,
             self.choices if is_counted or is_asked or is_replayed else None,
             self._route_for if is_replayed else None,
         )

@@ -25,7 +25,7 @@ class Tape:
     route: Tensor | None = None  # What `replay_routing` had the pass choose.
 
 
-class Reader:
+class TapeReader:
     """One pass's place on a tape."""
 
     def __init__(self, tape: Tape) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat.torch import RouterMode, without_dispatch_modes
 from .choices import Choices
-from .tapes import Reader
+from .tapes import TapeReader
 
 # With the position of `dim` among the arguments, and its default.
 _CHOOSING = {"topk": (2, -1), "max": (1, None), "argmax": (1, None)}
@@ -29,7 +29,7 @@ class Watcher(RouterMode):
     def __init__(
         self,
         experts: int,
-        reader: Reader | None,
+        reader: TapeReader | None,
         choices: Choices | None,
         route_for: Callable[[int], Tensor] | None,
     ) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from .._probes.effects import DEFINITIONS
 
 Scope = ast.Module | ast.ClassDef
-Replacement = tuple[FunctionType, FunctionType]  # A live function, and what takes its place.
+Substitution = tuple[FunctionType, FunctionType]  # A live function, and what takes its place.
 
 
 class NotAsWritten(Exception):
@@ -127,7 +127,7 @@ def functions_in(value: Any, seen: set[int] | None = None) -> Iterator[FunctionT
             yield from functions_in(_contents(cell), seen)
 
 
-def _replaced(value: Any, replacement: Replacement, outer: tuple[Any, ...] = ()) -> Any:
+def _replaced(value: Any, replacement: Substitution, outer: tuple[Any, ...] = ()) -> Any:
     """`value` as its decorators would have made it from the new function."""
     old, new = replacement
     if value is old:

@@ -16,7 +16,7 @@ from .packed import Packed
 from .partition import Partition
 from .reading import Value, missing_operand, wholes
 from .stamps import code_of, compact, stamp_of
-from .store import Memory, Recipe
+from .store import Memory, PartRecipe
 from .tensor import ShardedTensor
 
 Args = Sequence[Any]
@@ -209,7 +209,7 @@ class Recipes:
 
     def give(self, memory: Memory, at: int) -> None:
         if self._run is not None:
-            recipe: Recipe = functools.partial(self._run, at)
+            recipe: PartRecipe = functools.partial(self._run, at)
             memory.recipe, memory.depth = recipe, self._depth
             memory.partition.store.young.add(memory)
 

@@ -16,7 +16,7 @@ from .._errors import ExpertParallelError, refusal
 from .._ranks.server import Answer
 from .._ranks.waiting import LOG_AFTER
 from .partition import Partition, Window, view_of
-from .store import Memory, Query, Recipe, Reduction, Status
+from .store import Memory, PartRecipe, Query, Reduction, Status
 
 _log = logging.getLogger("epweave")
 _GIVEN = (Status.OFFERED, Status.FOUND)
@@ -49,7 +49,7 @@ class Value(NamedTuple):
     window: Window | None  # None for the base itself.
     dtype: torch.dtype
     device: torch.device
-    recipe: Recipe | None
+    recipe: PartRecipe | None
 
     @classmethod
     def of(cls, memory: Memory, window: Window | None) -> Value:

@@ -35,7 +35,9 @@ from .partition import Partition, Window, find_view
 GRACE = 0.25
 _KEPT_SECONDS = 1
 
-Recipe = Callable[[int], Tensor]  # Works out another holder's part, from parts that it does have.
+PartRecipe = Callable[
+    [int], Tensor
+]  # Works out a holder's part, from parts that it does have.
 
 
 class Status(enum.IntEnum):
@@ -61,7 +63,7 @@ class Memory:
     ) -> None:
         self.stored, self.shape, self.partition = local, tuple(shape), partition
         self.stamp: int = stamp
-        self.recipe: Recipe | None = None
+        self.recipe: PartRecipe | None = None
         self.depth = 0  # Of the recipe.
         self.offers: list[Offer] | None = None
         self.pointed: Any = None  # A weak reference to a whole copy, whose address was asked for.

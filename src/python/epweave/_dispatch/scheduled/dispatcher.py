@@ -22,13 +22,13 @@ from ..._ranks.channel import Channel
 from ..._ranks.placement import Placement
 from ..backward import first_order, new_anchor
 from ..chunks import ChunkDispatcher, Chunks, ChunkSpec, Reply, ReplySpec, TokenChunk
-from ..dispatcher import Batch, Combined
+from ..dispatcher import Combined, LocalBatch
 from ..exchange import Exchange
 from ..packing import Spec
 from ..replies import Guesses, announce, as_replies, combine_route, traffic_of, widest
 from ..timeline import WAIT, Untimed
 from .image import compile_graph
-from .pipeline import Item, PipelinedExchange, Program, Tensors, Transfers
+from .pipeline import Item, OptionalTensors, PipelinedExchange, Program, Transfers
 
 
 class Schedule(NamedTuple):
@@ -64,7 +64,7 @@ class ScheduledDispatcher(ChunkDispatcher):
 
     def dispatch(
         self, exchange: Exchange, tokens: Sequence[TokenChunk], after: Tensor | None
-    ) -> tuple[Iterator[Batch], _Metadata]:
+    ) -> tuple[Iterator[LocalBatch], _Metadata]:
         me, chunks = exchange.channel.rank, Chunks.of(exchange, tokens)
         if not self._connected and exchange.device.type != "cpu":
             # NCCL needs every rank in a group's first call, and a batch may leave some out.
@@ -142,13 +142,15 @@ def _travelling(chunks: Chunks, me: int) -> tuple[list[ChunkSpec], list[ChunkSpe
     return served, [chunk.spec() for chunk in chunks.outgoing if chunk.peer != me]
 
 
-def _batches(metadata: _Metadata, expected: Sequence[list[tuple[int, int]]]) -> Iterator[Batch]:
+def _batches(
+    metadata: _Metadata, expected: Sequence[list[tuple[int, int]]]
+) -> Iterator[LocalBatch]:
     """One for each expert. Its results leave when the next is asked for."""
     trip, pipeline, chunks, replies, came = metadata
     me = trip.exchange.channel.rank
     arrived = iter(trip.step([t for c in chunks.outgoing if c.peer != me for t in c.tensors]))
     for entries in expected:
-        batch = Batch([], results=[])
+        batch = LocalBatch([], results=[])
         for place, at in entries:
             spec = chunks.incoming[place]
             tensors = itertools.islice(arrived, len(spec.specs))
@@ -205,7 +207,7 @@ class _Trip:
         self._guessed = guessed
         self._anchor = exchange.first_anchor(after) if exchange.backward else after
 
-    def step(self, tensors: Tensors) -> list[Tensor]:
+    def step(self, tensors: OptionalTensors) -> list[Tensor]:
         assert self.pipeline is not None
         if not self._guessed:
             for item, tensor in zip(self.pipeline.awaited, tensors, strict=True):
@@ -221,7 +223,7 @@ class _Trip:
         anchor, self._anchor, self.pipeline = self._anchor, None, None
         return anchor
 
-    def step_back(self, grads: Tensors, *, first: bool) -> list[Tensor | None]:
+    def step_back(self, grads: OptionalTensors, *, first: bool) -> list[Tensor | None]:
         timeline = self.exchange.timeline
         try:
             if first:
@@ -242,7 +244,7 @@ class _Trip:
             timeline.call.complete()
         return arrived
 
-    def _turn_back(self, grads: Tensors) -> PipelinedExchange:
+    def _turn_back(self, grads: OptionalTensors) -> PipelinedExchange:
         exchange, forward = self.exchange, self._transfers
         for callback in exchange.before_backward:
             callback()

@@ -14,7 +14,7 @@ from ..packing import Spec, lay_out, row_bytes
 _TAG = 0xE9  # One for all: messages pair up by order, as they must under NCCL.
 
 
-class Batch:
+class Messages:
     """Messages that are posted together, and that every peer posts at the same turn."""
 
     def __init__(self, exchange: Exchange, header: Header) -> None:

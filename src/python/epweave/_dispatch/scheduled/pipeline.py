@@ -23,9 +23,9 @@ from ..exchange import Exchange
 from ..packing import Spec
 from ..timeline import COMBINE, COMPUTE, DISPATCH, WAIT
 from .image import COMBINE_FILL, DISPATCH_FILL, NONE, RuntimeConfig, Task
-from .p2p import Batch
+from .p2p import Messages
 
-Tensors = Sequence[Tensor | None]
+OptionalTensors = Sequence[Tensor | None]
 
 
 class Round(NamedTuple):
@@ -104,13 +104,13 @@ class PipelinedExchange:
         self._counters.clear()
         self._rounds = deque(program.rounds)
         # By counter: the batches that will advance it on arrival, and for how many tasks.
-        self._expected: dict[int, list[tuple[Batch, int]]] = defaultdict(list)
-        self._batches: list[Batch] = []
+        self._expected: dict[int, list[tuple[Messages, int]]] = defaultdict(list)
+        self._batches: list[Messages] = []
         self._leaving, self._arriving, self._returning, self._coming = map(_by_slot, transfers)
         self._tasks: Generator[list[Item], None, None] | None = None
         self.awaited = transfers.leaving  # What the next `advance` must be given.
 
-    def advance(self, tensors: Tensors) -> list[Item]:
+    def advance(self, tensors: OptionalTensors) -> list[Item]:
         """Takes what is `awaited`, and runs up to the next expert, whose arrivals it returns.
 
         After the last expert it returns `transfers.coming`, and the pipeline has landed.
@@ -174,7 +174,7 @@ class PipelinedExchange:
         if self._exchange.timeline.call.observer is not None:
             self._enter(stage, expert, sends[slot])
 
-        batch = Batch(self._exchange, self._header)
+        batch = Messages(self._exchange, self._header)
         # Whoever this rank would answer in the opposite round has a task in this one.
         senders = program.tasks.get((opposite, slot), ())
         self._fill(batch, sends[slot], receives[slot], [task.peer for task in tasks])
@@ -188,7 +188,7 @@ class PipelinedExchange:
         )
 
     def _fill(
-        self, batch: Batch, sends: Sequence[Item], receives: Sequence[Item], peers: Sequence[int]
+        self, batch: Messages, sends: Sequence[Item], receives: Sequence[Item], peers: Sequence[int]
     ) -> None:
         for peer, items in _by_peer(receives).items():
             tensors = batch.receive(peer, [item.spec for item in items if item.spec])
@@ -232,7 +232,7 @@ class PipelinedExchange:
                 item.tensor = None
         if sends or receives:
             self._enter(COMBINE, None, sends)
-            batch = Batch(exchange, self._header)
+            batch = Messages(exchange, self._header)
             self._fill(batch, sends, receives, range(channel.size))
             batch.await_all()
 
