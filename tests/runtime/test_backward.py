@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from training_loops import all_reduced, everyones, mean_loss, own_loss, pair, qu
 
 import epweave
 from epweave._parallel_model import ParallelModel
+from epweave._ranks import sockets
 
 
 def dense_size(model):
@@ -113,7 +115,10 @@ def test_ddp_averages_the_dense_part_and_its_no_sync_holds(any_ranks, rewritten_
 
 
 def _order_of_collectives(folder, kind):
-    model, _ = pair(folder, kind)
+    with mock.patch.object(sockets, "connect", lambda _: None):  # As between accelerators.
+        model = epweave.parallelize(
+            simple(folder, kind), timeout=timedelta(seconds=59)
+        )  # New groups.
     wrapped = DistributedDataParallel(model, find_unused_parameters=True, bucket_cap_mb=1e-4)
     orders = []
     for _ in range(3):
