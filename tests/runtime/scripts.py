@@ -89,7 +89,19 @@ def _scattered(model):
     return epweave.parallelize(model, plan=plan)
 
 
+def _no_change(*_):
+    pass
+
+
+def _gathered(model):
+    for name, module in model.named_modules():
+        if name.endswith((".experts", ".experts.0")):
+            module.register_forward_pre_hook(_no_change)
+    return epweave.parallelize(model, ep_size=2)
+
+
 LINES = {
+    "gathered": (_gathered, DistributedDataParallel),
     "even": (functools.partial(epweave.parallelize, ep_size=2), DistributedDataParallel),
     "scattered": (_scattered, DistributedDataParallel),
     "fsdp": (functools.partial(epweave.parallelize, ep_size=2), epweave.fully_shard),

@@ -374,6 +374,11 @@ def test_on_two_ranks(two_ranks, rewritten_fixtures, tmp_path, name):
     two_ranks.run(compare, rewritten_fixtures, SCRIPTS[name], ["even", "scattered"], tmp_path)
 
 
+@pytest.mark.parametrize("name", ["rank_0_evaluates", "penalties", "moving_averages"])
+def test_where_the_block_gathers(two_ranks, rewritten_fixtures, tmp_path, name):
+    two_ranks.run(compare, rewritten_fixtures, SCRIPTS[name], ["gathered"], tmp_path)
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_with_replicas(four_ranks, rewritten_fixtures, tmp_path, name):
     four_ranks.run(compare, rewritten_fixtures, SCRIPTS[name], ["even"], tmp_path)

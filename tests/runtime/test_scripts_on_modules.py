@@ -125,6 +125,18 @@ def test_weights_that_other_ranks_hold(two_ranks, rewritten_fixtures, kind):
     two_ranks.run(_from_another_placement, rewritten_fixtures, kind)
 
 
+def _computed(folder, kind):
+    model, _ = pair(folder, kind)
+    computed = {name: weight.sin() for name, weight in model.named_parameters()}
+    with refused(match="compute them in a parametrization"):
+        torch.func.functional_call(model, computed, batch(0))
+
+
+@each_kind
+def test_computed_weights_that_need_gradients_are_refused(two_ranks, rewritten_fixtures, kind):
+    two_ranks.run(_computed, rewritten_fixtures, kind)
+
+
 def _one_fewer(folder, kind):
     model, _ = pair(folder, kind)
     experts = model.layers[0].moe.experts

@@ -56,6 +56,11 @@ class ParallelModel(NamedTuple):
         for expert_set in self.sets:
             expert_set.weights.adopt()
 
+    def rehome(self) -> None:
+        """After experts have been swapped or copied. Collective."""
+        for expert_set in self.sets:
+            expert_set.weights.rehome()
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP and torch.compile, which add prefixes to its keys."""

@@ -162,7 +162,7 @@ class Chooser:
         """Gathers in place of an exchange. A doubt is one that the others do not know of yet."""
         try:
             if doubt is not None and isinstance(experts, StackedSet):
-                experts.call_off()
+                experts.call_off(self._goes_back(given))
         except PeersAway:
             is_alone = True
         experts.tell_listeners(None)
@@ -181,8 +181,7 @@ class Chooser:
         self, vote: _Vote, function: Callable[[], Any], given: Any, within: ExpertSet | None = None
     ) -> list[Any]:
         """The function's result in a list, which is empty if it has not been run."""
-        used = itertools.chain(tensors_in(given), self.block.parameters()) if vote.recording else ()
-        header = Header(FORWARD, self._number, 0, any(t.requires_grad for t in used), details=vote)
+        header = Header(FORWARD, self._number, 0, self._goes_back(given), details=vote)
         try:
             headers = self.channel.sync_header(header)
         except PeersAway:
@@ -203,6 +202,12 @@ class Chooser:
         elif not is_tied:
             self.loose.append(anchor)
         return [result]
+
+    def _goes_back(self, given: Any) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        used = itertools.chain(tensors_in(given), self.block.parameters())
+        return any(tensor.requires_grad for tensor in used)
 
     def _must_gather(self, headers: GroupHeaders) -> bool:
         votes: list[Any] = [header.details for header in headers.headers if header]

@@ -79,10 +79,10 @@ class StackedSet(ExpertSet):
         self.tell_listeners(anchor)
         return result
 
-    def call_off(self) -> None:
+    def call_off(self, backward: bool) -> None:
         """Takes this rank's place in an exchange, and makes the others raise `MustGather`."""
         details = CallHeader(None, torch.is_grad_enabled(), self.weights.module.training, IN_DOUBT)
-        self.channel.sync_header(Header(FORWARD, self.block, details=details))
+        self.channel.sync_header(Header(FORWARD, self.block, 0, backward, details=details))
 
     def assist(self, headers: GroupHeaders) -> None:
         self.safety.look()

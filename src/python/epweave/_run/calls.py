@@ -112,8 +112,9 @@ def _settings(user: object, ep_size: int | None) -> Any:
 def _say(model: nn.Module) -> None:
     parallel = ParallelModel.of(model)
     count = sum(len(expert_set.placement.owners) for expert_set in parallel.sets)
+    layers = len(parallel.sets)
     text = (
-        f"epweave: spread {count} experts, of {len(parallel.sets)} layers, over "
+        f"epweave: spread {count} experts, of {layers} layer{'s' * (layers != 1)}, over "
         f"{parallel.layout.channel.size} of the {dist.get_world_size()} ranks."
     )
     if text not in said and dist.get_rank() == 0:

@@ -10,7 +10,6 @@ from .._compat import subclass
 from .._errors import refusal
 from .reading import wholes
 from .tensor import ShardedTensor
-from .weights import Weights
 
 
 @functools.cache
@@ -23,8 +22,8 @@ def _give_it_the_whole(target: Tensor, source: Tensor) -> None:
     if type(source) is not ShardedTensor or type(target) is ShardedTensor:
         return
     blocks = source.memory.partition.store.layout.channel.sets.values()
-    held = (h for each in blocks if isinstance(each.weights, Weights) for h in each.weights.held())
-    if any(getattr(entry.tensor, "memory", None) is source.memory for entry, _ in held):
+    weights = (weight for each in blocks for weight in each.weights.module.parameters())
+    if any(getattr(weight, "memory", None) is source.memory for weight in weights):
         raise refusal(
             f"an expert's weight of the shape {tuple(source.shape)}",
             "a plain tensor is to share its memory through `.data`, and no rank has all of that",

@@ -116,24 +116,23 @@ def local_rows(entry: Entry, partition: Partition, scale: float) -> Tensor:
     A gradient for it should sum over the expert group's batches. `scale` makes it their mean.
     """
     tensor, link = entry.tensor, vars(entry.module).get(LINKS, {}).get(entry.key)
-    is_misplaced = entry.is_misplaced(partition)
-    # A plain one is a buffer, a new adapter, or from `functional_call`.
-    if is_misplaced or type(tensor) is not ShardedTensor:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            what = "another rank's expert's" if is_misplaced else "a plain"
-            raise refusal(
-                f"`{entry.key}` of {type(entry.module).__name__}",
-                f"{what} tensor that needs a gradient stands in for this sharded weight",
-                "Give it its values with load_state_dict or copy_",
-            )
-        whole = tensor.full_tensor() if is_misplaced else tensor.detach()
-        part = partition.cut(whole, partition.holder)
-        return nn.Parameter(part, False) if isinstance(tensor, nn.Parameter) else part
+    is_own = type(tensor) is ShardedTensor and not entry.is_misplaced(partition)
     with without_subclass_functions():
         if tensor.requires_grad and torch.is_grad_enabled():
+            if not is_own or tensor.grad_fn is not None:  # Only some ranks would go back to it.
+                raise refusal(
+                    f"`{entry.key}` of {type(entry.module).__name__}",
+                    "a tensor that needs a gradient stands in for this sharded weight",
+                    "Give it its values with copy_, or compute them in a parametrization",
+                )
             rows: Tensor = _Rows.apply(link.unsharded if link else tensor, scale)
             return rows
-        return entry.like_local(link.unsharded.detach() if link else tensor.part)
+        if is_own:
+            return entry.like_local(link.unsharded.detach() if link else tensor.part)
+    # A buffer, a new adapter, or from `functional_call`.
+    whole = tensor.full_tensor() if type(tensor) is ShardedTensor else tensor.detach()
+    part = partition.cut(whole, partition.holder)
+    return nn.Parameter(part, False) if isinstance(tensor, nn.Parameter) else part
 
 
 @contextlib.contextmanager

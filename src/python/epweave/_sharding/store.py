@@ -35,9 +35,7 @@ from .partition import Partition, Window, find_view
 GRACE = 0.25
 _KEPT_SECONDS = 1
 
-PartRecipe = Callable[
-    [int], Tensor
-]  # Works out a holder's part, from parts that it does have.
+PartRecipe = Callable[[int], Tensor]  # Works out a holder's part, from parts that it does have.
 
 
 class Status(enum.IntEnum):

@@ -57,6 +57,7 @@ def fully_shard(model: Model, **options: Any) -> Model:
         _check(model)
         copies = 1 if layout.replicas is None else layout.replicas.size()
         parallel.adopt()
+        parallel.rehome()
         # LoRA's second factors are small, and split along another dimension already.
         found = [(s, x) for s in parallel.sets for x in s.weights.shards() if not x.interleaved]
         found = [(s, x) for s, x in found if not _stays_quantized(x.tensor, options)]

@@ -146,8 +146,8 @@ class GradientSync:
                 step()
             self._ddp.note_forward()
             self.parallel.adopt()
-            for each in self.parallel.sets if torch.is_grad_enabled() else ():
-                each.weights.rehome()
+            if torch.is_grad_enabled():  # One rank may make any other pass alone.
+                self.parallel.rehome()
             self.hook_parameters()
 
     def hook_parameters(self) -> None:
