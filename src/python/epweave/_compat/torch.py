@@ -96,7 +96,8 @@ def seeing_casts(note: Callable[[Tensor, Tensor], None]) -> contextlib.AbstractC
 def checkpoint_hooks() -> object:
     """Differs for each non-reentrant checkpoint that is running. None outside any."""
     hooks = saved_tensor_hooks()
-    return hooks[0] if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None
+    pack = hooks and hooks[0]
+    return pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else None
 
 
 @defined_in("torch.autograd.variable")

@@ -64,11 +64,10 @@ class Lender:
             excess[header.busiest] += header.excess
         if max(excess.values()) < _PAYS or not all(headers.headers):
             return ()
-        experts, observer = self._experts, timeline.call.observer
+        experts = self._experts
         channel, loads, costs = experts.channel, self._loads(permuted), None
-        is_dumped = observer is not None and observer.wants_tensors  # A dump goes by owners.
         with channel.sharing_errors(experts.label):
-            if loads is not None and not is_dumped and self._may_lend(permuted):
+            if loads is not None and not timeline.is_dumped and self._may_lend(permuted):
                 costs = self._costs(permuted, loads)
         backward = all(each and each.backward for each in headers.headers)
         header = Header("comparing loads", experts.block, 0, backward, costs)

@@ -130,7 +130,7 @@ class ListedSet(ExpertSet):
     def _serve_alike(
         self, exchange: Exchange, chunks: Sequence[TokenChunk], groups: dict[int, list[int]]
     ) -> dict[int, Reply]:
-        if (observer := exchange.timeline.call.observer) is not None and observer.wants_tensors:
+        if exchange.timeline.is_dumped:
             return {}
         inputs = {e: [chunks[at].tensors[0] for at in places] for e, places in groups.items()}
         if not (chosen := self._grouping.choose(exchange.settings, inputs)):

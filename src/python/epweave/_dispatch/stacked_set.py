@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from .._probes.doubts import Doubt
 from .._probes.low_rank import takes_factors
 from .._probes.recomputing import may_lend_stack
 from .._probes.safety import IN_DOUBT, MustGather, from_all
-from .._probes.stacked import cannot_split
+from .._probes.stacked import cannot_split, has_right_gradients
 from .._ranks.channel import FORWARD, GroupHeaders, Header
 from .._ranks.placement import Placement
+from .._routing.expanded import NeedsTensor
 from .._routing.routed import Routed
 from .._routing.signature import (
     Arguments,
@@ -59,6 +61,7 @@ class StackedSet(ExpertSet):
         self.dispatchers |= {d.way: d for d in (AllToAllDispatcher(), BroadcastDispatcher())}
         self.signatures = Signatures(self)
         self._was_grouped = not copies_weights_for_each_row(self.weights.module)
+        self._needs_tensor = False
         self._served: set[CallSettings] = set()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -228,29 +231,50 @@ class StackedSet(ExpertSet):
         loads = [*map(sum, zip(*counts, strict=True))][1:]
         if lent:
             placement, rank = Placement(tuple(int(e in lent) for e in range(weights.count)), 2), 1
-        else:
-            self.count(enumerate(loads))
         exchange.timeline.enter(COMPUTE, rows.expert, sum(loads))
         if not any(loads):
             return self._no_results(signature, len(columns[0]), device)
 
         if rows.choices is None:
+            signature = self._picking_tokens(exchange, signature, columns)
             call, finish = signature.local_call(columns, counts, placement, rank)
         else:
             call, finish = signature.call_for_choices(columns[1:], rows.choices, len(loads))
         tensors = [value for value in call.values() if isinstance(value, Tensor)]
         versions = [(each, version_of(each)) for each in tensors if not each.is_inference()]
         args, kwargs = args_and_kwargs(call)
-        with self._kernel_for(tensors), weights.borrowed(lent) if lent else weights.opened():
-            factored = self._to_factor(exchange, call)
-            with weights.factored(factored) if factored else contextlib.nullcontext():
-                output = weights.sparingly(weights.run, weights.factored, factored)(*args, **kwargs)
+        try:
+            with self._kernel_for(tensors), weights.borrowed(lent) if lent else weights.opened():
+                factored = self._to_factor(exchange, call)
+                with weights.factored(factored) if factored else contextlib.nullcontext():
+                    run = weights.sparingly(weights.run, weights.factored, factored)
+                    output = run(*args, **kwargs)
+        except NeedsTensor:  # In a branch that the probe did not take. The experts keep no state.
+            self._needs_tensor = True
+            return self._run(exchange, rows, lent)
         self._check_output(signature, output, versions)
         if not lent:
-            weights.reopen_in_backward(output, tensors, factored)
+            self.count(enumerate(loads))
+            weights.reopen_in_backward(output, [*tensors, *columns], factored)
         self._show(exchange, rows, call[signature.x], output)
         results: Tensor = finish(output)
         return results
+
+    def _picking_tokens(self, exchange: Exchange, signature: Any, columns: Sequence[Tensor]) -> Any:
+        """The signature with `Expanded` rows, where that saves work."""
+        if (
+            not isinstance(signature, Routed)
+            or columns[0].shape[1] == 1
+            or exchange.timeline.is_dumped
+        ):
+            return signature
+        x = columns[1 + signature.sent.index(signature.hidden)]
+        if self._needs_tensor or not (x.requires_grad and torch.is_grad_enabled()):
+            return signature
+        picking = replace(signature, picks_tokens=True)
+        probe = has_right_gradients, self.weights, picking, exchange.device
+        is_allowed = self.shortcuts.allow(exchange.settings, self.weights.module, *probe)
+        return picking if is_allowed else signature
 
     def _to_factor(self, exchange: Exchange, call: Arguments) -> tuple[str, ...]:
         """The weights whose LoRA factors go on the rows."""
@@ -288,7 +312,7 @@ class StackedSet(ExpertSet):
     def _show(self, exchange: Exchange, rows: Rows, x: Tensor, output: Tensor) -> None:
         """Shows the rows of each expert and sender apart, which no placement or executor alters."""
         observer, signature = exchange.timeline.call.observer, exchange.settings.signature
-        if observer is None or not observer.wants_tensors:
+        if observer is None or not exchange.timeline.is_dumped:
             return
         assert isinstance(signature, CallSignature)
         with without_dispatch_modes():

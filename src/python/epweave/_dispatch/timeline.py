@@ -14,6 +14,11 @@ class Timeline:
         self.boundary = boundary
         self.call = call
 
+    @property
+    def is_dumped(self) -> bool:
+        """A dump goes by owners and needs each expert's own rows, so no shortcut is taken."""
+        return self.call.observer is not None and self.call.observer.wants_tensors
+
     def enter(self, stage: str, expert: int | None = None, rows: int = 0, size: int = 0) -> None:
         if self.call.observer is not None:
             self.call.observer.enter(stage, expert, rows, size)

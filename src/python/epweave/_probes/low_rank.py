@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._routing.noise import Noise
 from .._routing.signature import Arguments, args_and_kwargs
+from .._sharding.lazy import Lazy
 from .._sharding.low_rank import LowRank
 from .comparing import alike
 from .probe_modules import bare_copy, without_side_effects
@@ -18,7 +19,7 @@ _RANK = 8
 
 
 class _NeverMerged(LowRank):
-    def merged(self) -> NoReturn:
+    def computed(self) -> NoReturn:
         raise TypeError("it would be merged all the same, perhaps once for each expert")
 
 
@@ -39,7 +40,7 @@ def takes_factors(
             return weight  # type: ignore[return-value]
 
         def merged(name: str, real: Tensor) -> Tensor:
-            return LowRank.merged(factored[name]) if name in names else real.detach()
+            return LowRank.computed(factored[name]) if name in names else real.detach()
 
         args, kwargs = args_and_kwargs({key: _made_up(noise, x) for key, x in call.items()})
         ours, theirs = (
@@ -50,6 +51,7 @@ def takes_factors(
 
 
 def _made_up(noise: Noise, value: object) -> object:
+    value = value.base if isinstance(value, Lazy) else value
     if not isinstance(value, Tensor):
         return value
     if not value.is_floating_point():

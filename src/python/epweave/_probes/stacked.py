@@ -118,6 +118,16 @@ def probe_out_of_range(
     _attempt(weights, device, _try_out_of_range, signature, number)
 
 
+def has_right_gradients(
+    weights: StackedWeights, signature: CallSignature, device: torch.device
+) -> bool:
+    try:
+        _attempt(weights, device, _try_gradients, signature)
+    except MustGather:
+        return False
+    return True
+
+
 def cannot_split(weights: StackedWeights, cause: str) -> MustGather:
     name = type(weights.module).__name__
     return MustGather(

@@ -10,13 +10,14 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._compat.torch import without_dispatch_modes
 from .._ranks.placement import Placement
+from .expanded import Expanded
 from .noise import Noise
 from .rows import RowMap, starts_of
 from .signature import (
@@ -59,6 +60,8 @@ class Routed(CallSignature):
     unmasked: tuple[int | str, ...] = ()
     # For a module that squeezes a lone choice away: each row gets a second one, of weight zero.
     padded: bool = False
+    # Whether the module's hidden states are `Expanded`. Each rank decides that for itself.
+    picks_tokens: bool = False
 
     @classmethod
     def candidates(cls, call: Arguments, experts: int) -> Iterator[CallSignature]:
@@ -238,7 +241,9 @@ class Routed(CallSignature):
         """A top-1 call with a row for each of C choices. (C, ...) is then summed to (R, ...)."""
         call = self.constants()
         for argument, sent in zip(self.sent, values, strict=True):
-            if argument.role is Role.TOKEN:
+            if argument.key == self.x and self.picks_tokens and own.row_map is not None:
+                value: Any = Expanded(sent, own.row_map)
+            elif argument.role is Role.TOKEN:
                 value = sent if own.row_map is None else own.row_map.expand(sent)
             elif own.positions is None:
                 value = sent.flatten()

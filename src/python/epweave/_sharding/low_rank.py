@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._compat.torch import grouped_product, pytree
+from .._compat.torch import grouped_product
+from .lazy import Lazy
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
-_OF_THE_BASE = ("device", "dim", "dtype", "element_size", "ndim", "numel", "shape", "size")
 _ALIGNMENT = 16  # Of the rows in a grouped product, in bytes.
 
 
-class LowRank:
-    """Stands for `base + left @ right`. What it has no rule for gets that sum.
-
-    It is no tensor, so a kernel that reads memory cannot take the base for the sum.
-    """
+class LowRank(Lazy):
+    """Stands for `base + left @ right`."""
 
     def __init__(self, base: Tensor, left: Tensor, right: Tensor) -> None:
         """They are (experts, m, n), (experts, m, rank) and (experts, rank, n), or one of each."""
@@ -33,20 +29,20 @@ class LowRank:
         left, right = functional.pad(left, (0, padding)), functional.pad(right, (0, 0, 0, padding))
         return cls(base, left.contiguous(), right.contiguous() * scaling)
 
-    def merged(self) -> Tensor:
+    def computed(self) -> Tensor:
         with torch.autocast(self.base.device.type, enabled=False):
             return self.base + self.left @ self.right
 
     def __getitem__(self, index: Any) -> Any:
         is_number = isinstance(index, int) or getattr(index, "dtype", None) == torch.long
         if not (is_number and self.base.dim() == 3):
-            return self.merged()[index]
+            return self.computed()[index]
         return type(self)(self.base[index], self.left[index], self.right[index])
 
     def transpose(self, first: int, second: int) -> Any:
         dims = self.base.dim()
         if {first % dims, second % dims} != {dims - 2, dims - 1}:
-            return self.merged().transpose(first, second)
+            return self.computed().transpose(first, second)
         return type(self)(self.base.mT, self.right.mT, self.left.mT)
 
     def t(self) -> Any:
@@ -55,15 +51,10 @@ class LowRank:
     def to(self, *args: Any, **kwargs: Any) -> LowRank:
         return type(self)(*(x.to(*args, **kwargs) for x in (self.base, self.left, self.right)))
 
-    def __len__(self) -> int:
-        return len(self.base)
-
     def __getattr__(self, name: str) -> Any:
         if name == "mT" or (name == "T" and self.base.dim() == 2):
             return self.transpose(-2, -1)
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.base if name in _OF_THE_BASE else self.merged(), name)
+        return super().__getattr__(name)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,13 +72,4 @@ class LowRank:
         is_product = is_plain and function in _PRODUCTS and getattr(second, "ndim", 0) > 1
         if is_product and isinstance(first, LowRank) and isinstance(second, Tensor):
             return product(first.base, second) + product(first.left, product(first.right, second))
-        args, kwargs = pytree.tree_map_only(LowRank, lambda each: each.merged(), (args, kwargs))
-        return function(*args, **kwargs)
-
-
-def _on_the_sum(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.merged(), name)(*args)
-
-
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "neg", "matmul"):
-    setattr(LowRank, f"__{_name}__", _on_the_sum(f"__{_name}__"))
+        return super().__torch_function__(function, _, args, kwargs)
