@@ -14,6 +14,7 @@ from parity import assert_matches_one_process, assert_same_state, tokens
 from ranks import Ranks
 
 import epweave
+from epweave._ranks.transport import Transport
 
 TOKENS = 2048
 
@@ -36,14 +37,13 @@ def _measure(folder, plan):
     model = epweave.parallelize(_build(folder), plan=plan)
     training = not plan["prediction"]["inference"]
     group_rank = dist.get_rank() % plan["parallel_dims"]["ep_size"]
-    exchange, sent = dist.all_to_all_single, []
+    exchange, sent = Transport.all_to_all, []
 
-    def counted(output, given, output_sizes=None, sizes=None, **options):
-        own = sizes[group_rank] if sizes else len(given) // plan["parallel_dims"]["ep_size"]
-        sent.append(given[own:].nbytes)
-        return exchange(output, given, output_sizes, sizes, **options)
+    def counted(transport, inbox, outbox, received, sizes):
+        sent.append(outbox[sizes[group_rank] :].nbytes)
+        exchange(transport, inbox, outbox, received, sizes)
 
-    with mock.patch.object(dist, "all_to_all_single", counted), torch.set_grad_enabled(training):
+    with mock.patch.object(Transport, "all_to_all", counted), torch.set_grad_enabled(training):
         output = model(tokens(dist.get_rank(), TOKENS, 64).requires_grad_(training))
         if training:
             output.sum().backward()
