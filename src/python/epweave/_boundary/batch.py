@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from .._errors import refusal
 from .queue import Queue
-from .rounds import Invocation, Numbered, Rounds
+from .rounds import Numbered, Rounds
 
 Result = TypeVar("Result")
 
@@ -50,10 +50,12 @@ class Batch(Queue):
     def finish(self, value: Result) -> Result:
         return value if self._own is None else self._own.finish(value)
 
-    def _run_all(self, calls: Sequence[Invocation]) -> list[Any]:
+    @torch.compiler.disable
+    def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:
+        taken = self._take(adding)
         if self._rounds is None:
-            return [function(*args, **kwargs) for function, args, kwargs in calls]
-        return self._rounds.run_all(calls, is_batch=True)
+            return taken.paired([call(*args, **kwargs) for call, args, kwargs in taken.calls()])
+        return taken.paired(self._rounds.run_all(taken.calls(), is_batch=True))
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:
         if self._rounds is None:

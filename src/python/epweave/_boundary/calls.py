@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -13,7 +13,6 @@ from .._dispatch.expert_set import ExpertSet
 from .._dispatch.listed_set import ListedSet
 from .._errors import refusal
 from .queue import Queue
-from .rounds import Invocation
 from .ways import Chooser
 
 Result = TypeVar("Result")
@@ -49,10 +48,11 @@ class Calls(Queue):
                 self._chooser.loose += anchors
         return value
 
-    def _run_all(self, calls: Sequence[Invocation]) -> list[Any]:
-        experts = self._set
+    @torch.compiler.disable
+    def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:
+        experts, taken = self._set, self._take(adding)
         assert isinstance(experts, ListedSet)
-        numbers, sent = experts.numbers(), []
+        calls, numbers, sent = taken.calls(), experts.numbers(), []
         for expert, args, kwargs in calls:
             if id(expert) not in numbers:
                 self._refuse(
@@ -62,10 +62,11 @@ class Calls(Queue):
             if (number := numbers[id(expert)]) is not None:
                 sent.append((number, args, kwargs))
         results = iter(experts.run(sent).results)
-        return [
+        outputs = [
             expert(*args, **kwargs) if numbers[id(expert)] is None else next(results)
             for expert, args, kwargs in calls
         ]
+        return taken.paired(outputs)
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:
         if self._set is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -22,12 +22,24 @@ class _Pending(NamedTuple):
     keep: Any
 
 
+class Taken(list[_Pending]):
+    """What a loop had queued when it reached its exchange."""
+
+    def calls(self) -> list[Invocation]:
+        return [each.call for each in self if each.call is not None]
+
+    def paired(self, results: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        results = iter(results)
+        return iter([(each.call and next(results), each.keep) for each in self])
+
+
 class Queue(abc.ABC):
     def __init__(self) -> None:
         self._pending: list[_Pending] = []
 
     @abc.abstractmethod
-    def _run_all(self, calls: Sequence[Invocation]) -> list[Any]: ...
+    def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:
+        """Each result with what was kept for it. Consuming `adding` adds the calls."""
 
     @abc.abstractmethod
     def _refuse(self, cause: str, remedy: str) -> NoReturn: ...
@@ -53,9 +65,7 @@ class Queue(abc.ABC):
         """For a pass of the loop that calls no expert, and has a second half all the same."""
         self._pending.append(_Pending(None, [], _pinned(keep)))
 
-    @torch.compiler.disable
-    def exchange(self, adding: Iterable[None] = ()) -> Iterator[tuple[Any, Any]]:
-        """Each result with what was kept for it. Consuming `adding` adds the calls."""
+    def _take(self, adding: Iterable[None]) -> Taken:
         for _ in adding:
             pass
         pending, self._pending = self._pending, []
@@ -64,8 +74,7 @@ class Queue(abc.ABC):
                 "an expert's input is changed in place later in the loop, before the expert runs",
                 "Pass the expert a copy, or make that change out of place",
             )
-        results = iter(self._run_all([each.call for each in pending if each.call is not None]))
-        return iter([(each.call and next(results), each.keep) for each in pending])
+        return Taken(pending)
 
     @torch.compiler.disable
     def map(self, calls: Iterable[tuple[nn.Module, Tensor, Any]]) -> Iterator[tuple[Any, Any]]:
