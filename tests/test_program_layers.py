@@ -18,6 +18,7 @@ LAYERS = [
     ["match/rules", "rewrite", "trace", "cli/io"],
     ["match/flow"],
     ["match/proof"],
+    ["match/search"],
     ["engine"],
     ["cli/settings"],
     ["cli/build"],

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "engine/rewriter.h"
-#include "match/proof/matcher.h"
+#include "match/search/matcher.h"
 #include "rewrite/file_editor.h"
 
 namespace epweave {

@@ -1,39 +1,19 @@
 #include "match/proof/block_prover.h"
 
 #include <algorithm>
-#include <deque>
 #include <set>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "contract/error.h"
 #include "match/proof/agreement.h"
 #include "match/proof/method_regions.h"
+#include "match/proof/method_shape.h"
+#include "match/proof/methods.h"
 #include "match/proof/own_parallelism.h"
-#include "syntax/bounds.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
 
 namespace epweave {
 namespace {
-
-struct MethodFacts {
-  const FunctionInfo* function = nullptr;
-  bool inherited = false;
-  std::optional<Flow> flow;
-  std::vector<CandidateUse> uses;
-  std::set<const Candidate*> need_stand_ins;
-  std::vector<const Node*> method_mentions;
-  // Worked out when first asked for, since each method of a chain asks about all that follow.
-  mutable std::vector<const MethodFacts*> callees;
-  mutable std::optional<bool> is_entry;
-
-  // One that calls only their methods, as `reset_parameters` does, is no part of a forward pass.
-  [[nodiscard]] bool calls() const { return std::ranges::any_of(uses, &CandidateUse::is_direct); }
-  [[nodiscard]] bool is_forward() const {
-    return is_one_of(function->name, {"forward", "__call__"});
-  }
-};
 
 // Whether only format 2 can name the set.
 bool is_newly_held(const ExpertSet& set) {
@@ -58,12 +38,10 @@ class BlockProver {
  public:
   BlockProver(const ClassInfo& info, const std::vector<Candidate>& candidates,
               const ClassContext& context)
-      : candidates_(candidates), context_(context), offset_(info.definition->name_span.begin) {
-    for (const FunctionInfo& method : info.methods) survey(method, /*inherited=*/false);
-    for (const auto& [name, method] : context.methods) {
-      if (info.method(name) == nullptr) survey(*method, /*inherited=*/true);
-    }
-  }
+      : candidates_(candidates),
+        context_(context),
+        offset_(info.definition->name_span.begin),
+        methods_(info, candidates, context) {}
 
   BlockContract run() {
     drop_needless_fallbacks();
@@ -101,8 +79,8 @@ class BlockProver {
           contract.own_exchanges.empty()) {
         continue;
       }
-      check_wrappable(method, block);
-      check_copyable(method);
+      check_wrappable(*method.function, block);
+      check_copyable(*method.function, *method.flow);
       block.methods.push_back(std::move(contract));
     }
     if (std::ranges::all_of(block.methods, [](auto& method) { return method.regions.empty(); }))
@@ -118,12 +96,12 @@ class BlockProver {
     BlockContract block{.methods = {}, .declared = {}, .format = 3, .gathers = std::move(reason)};
     std::set<const MethodFacts*> covered;
     const auto wrap = [&](const MethodFacts& method) {
-      const auto& inner = callees(method);
+      const auto& inner = methods_.callees(method);
       if (method.inherited || !reachable_.contains(&method) ||
           !(none_does ? method.is_forward() : std::ranges::any_of(inner, uses_experts))) {
         return;
       }
-      check_wrappable(method, block);
+      check_wrappable(*method.function, block);
       covered.insert(inner.begin(), inner.end());
       MethodContract& contract = block.methods.emplace_back();
       contract.name = method.function->name;
@@ -152,66 +130,16 @@ class BlockProver {
   }
 
   [[nodiscard]] bool has_own_caller(const MethodFacts& method) const {
-    const auto is_it = [&](const Node* mention) { return mentioned(*mention) == &method; };
+    const auto is_it = [&](const Node* mention) { return methods_.mentioned(*mention) == &method; };
     return std::ranges::any_of(reachable_, [&](const MethodFacts* other) {
       return !other->inherited && std::ranges::any_of(other->method_mentions, is_it) &&
-             std::ranges::count(callees(method), other) == 0;
+             std::ranges::count(methods_.callees(method), other) == 0;
     });
-  }
-
-  void survey(const FunctionInfo& function, bool inherited) {
-    // A constructor runs before the experts are sharded.
-    if (function.receiver.empty() || function.name == "__init__") return;
-    if (methods_.size() == limits::kAnalysedMethods) {
-      throw Refusal(codes::kLimit, function.node->span.begin,
-                    concat("the class has more than ", limits::kAnalysedMethods, " methods"));
-    }
-    MethodFacts& method = methods_.emplace_back();
-    by_function_[&function] = &method;
-    method.function = &function;
-    method.inherited = inherited;
-    const Flow& flow = method.flow.emplace(function);
-    for (const Candidate& candidate : candidates_) {
-      if (!candidate.kind) continue;
-      const ExpertUses uses = find_expert_uses(candidate.set, flow, context_);
-      for (const ExpertUse& use : uses.all) method.uses.push_back({use, &candidate});
-      if (uses.needs_stand_ins) method.need_stand_ins.insert(&candidate);
-    }
-    std::ranges::stable_sort(method.uses, {}, [](const CandidateUse& use) {
-      return (use.call != nullptr ? use.call : use.value)->span.end;
-    });
-    walk(function.body(), [&](const Node& node) {
-      if (context_.methods.contains(own_attribute(node, function.receiver))) {
-        method.method_mentions.push_back(&node);
-      }
-      return true;
-    });
-  }
-
-  [[nodiscard]] const MethodFacts* mentioned(const Node& mention) const {
-    const FunctionInfo* function = context_.methods.at(mention.get("attribute").text);
-    const auto found = by_function_.find(function);
-    return found == by_function_.end() ? nullptr : found->second;
-  }
-
-  // `start` and the methods that it can call.
-  [[nodiscard]] const std::vector<const MethodFacts*>& callees(const MethodFacts& start) const {
-    std::vector<const MethodFacts*>& found = start.callees;
-    if (!found.empty()) return found;
-    found.push_back(&start);
-    std::unordered_set seen{&start};
-    for (std::size_t i = 0; i < found.size(); ++i) {
-      for (const Node* mention : found[i]->method_mentions) {
-        const MethodFacts* next = mentioned(*mention);
-        if (next != nullptr && seen.insert(next).second) found.push_back(next);
-      }
-    }
-    return found;
   }
 
   void reach(const MethodFacts& method) {
     if (reachable_.contains(&method)) return;
-    for (const MethodFacts* callee : callees(method)) reachable_.insert(callee);
+    for (const MethodFacts* callee : methods_.callees(method)) reachable_.insert(callee);
   }
 
   // What is found by a weaker sign, beside the experts that a block calls, stays on every rank,
@@ -395,20 +323,20 @@ class BlockProver {
     };
     const auto is_inherited_caller = [&](const MethodFacts* caller) {
       return caller->inherited && std::ranges::any_of(caller->method_mentions, [&](auto* mention) {
-               return mentioned(*mention) == &method;
+               return methods_.mentioned(*mention) == &method;
              });
     };
     return method.is_entry.emplace(method.is_forward() ||
-                                   std::ranges::any_of(callees(method), makes_exchange) ||
+                                   std::ranges::any_of(methods_.callees(method), makes_exchange) ||
                                    std::ranges::any_of(reachable_, is_inherited_caller));
   }
 
   [[nodiscard]] MethodUses uses_of(const MethodFacts& method) const {
     MethodUses uses{&*method.flow, &method.uses, {}, needs_stand_ins(method)};
     for (const Node* mention : method.method_mentions) {
-      const MethodFacts* helper = mentioned(*mention);
+      const MethodFacts* helper = methods_.mentioned(*mention);
       if (helper == nullptr) continue;
-      for (const MethodFacts* callee : callees(*helper)) {
+      for (const MethodFacts* callee : methods_.callees(*helper)) {
         const bool has_wrapper = is_entry(*callee);
         uses.needs_stand_ins |= !has_wrapper && needs_stand_ins(*callee);
         for (const CandidateUse& use : callee->uses) {
@@ -439,51 +367,10 @@ class BlockProver {
     }
   }
 
-  [[noreturn]] static void refuse_method(const FunctionInfo& function, const Node& node,
-                                         std::string_view why) {
-    throw Refusal(codes::kMethodShape, node.span.begin, concat('`', function.name, "` ", why));
-  }
-
-  static void check_wrappable(const MethodFacts& method, const BlockContract& earlier) {
-    const FunctionInfo& function = *method.function;
-    if (std::ranges::find(earlier.methods, function.name, &MethodContract::name) !=
-        earlier.methods.end()) {
-      refuse_method(function, *function.node, "is defined twice");
-    }
-    if (function.node->shape.starts_with("async"))
-      refuse_method(function, *function.node, "is a coroutine");
-    for (const Node* node : find_in_scope(function.body(), {"yield"}))
-      refuse_method(function, *node, "is a generator");
-    // Such a line is itself edited, which a split method does not allow for.
-    const Node* install = find_node(function.body(), [](const Node& node) {
-      return node.is("assignment") && node.get("left").text.ends_with("forward") &&
-             node.text.find("MethodType") != std::string_view::npos;
-    });
-    if (install != nullptr) refuse_method(function, *install, "binds a `forward`");
-  }
-
-  static void check_copyable(const MethodFacts& method) {
-    const FunctionInfo& function = *method.function;
-    walk(function.body(), [&](const Node& node) {
-      if (node.is("class_definition")) refuse_method(function, node, "defines a class");
-      if (node.is("call") &&
-          is_one_of(node.get("function").text, {"locals", "vars", "eval", "exec"})) {
-        refuse_method(function, node, "reaches its variables by name");
-      }
-      return true;
-    });
-    for (const Binding& binding : method.flow->bindings()) {
-      if (binding.kind != Binding::Kind::kParameter && binding.target->text == function.receiver) {
-        refuse_method(function, *binding.target, "rebinds its own first parameter");
-      }
-    }
-  }
-
   const std::vector<Candidate>& candidates_;
   const ClassContext& context_;
   std::size_t offset_;
-  std::deque<MethodFacts> methods_;
-  std::unordered_map<const FunctionInfo*, const MethodFacts*> by_function_;
+  Methods methods_;
   std::set<const MethodFacts*> reachable_;
   std::set<const Candidate*> used_;
   std::set<const Candidate*> idle_;  // Named by the user, and used in no way that is understood.

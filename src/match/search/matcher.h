@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -8,8 +7,8 @@
 
 #include "contract/block.h"
 #include "match/proof/expert_calls.h"
-#include "match/proof/origins.h"
 #include "match/rules/rules.h"
+#include "match/search/subject.h"
 
 namespace epweave {
 
@@ -22,9 +21,6 @@ struct Hints {
 // Finds the expert regions of one file's classes.
 class Matcher {
  public:
-  // `original` gives a class as its author wrote it, without any generated code.
-  using Original = std::function<const ClassInfo&(const Definition&)>;
-
   Matcher(const SourceIndex& index, const RuleSet& rules, Original original)
       : index_(index), rules_(rules), original_(std::move(original)) {}
 
@@ -34,35 +30,14 @@ class Matcher {
   BlockContract match(const Definition& definition, const Hints& hints = {});
 
  private:
-  [[nodiscard]] ClassContext context_of(const Definition& definition) const;
-  // The class that is being matched.
-  struct Subject {
-    const ClassInfo& info;
-    const ClassContext& context;
-    Origins origins{context};
-  };
-
   void add_finds(const Subject& subject, const Hints& hints, bool fallback,
                  std::vector<Candidate>& candidates);
   void add_standing(const Subject& subject, const Hints& hints, bool gathered,
                     std::vector<Candidate>& candidates);
   void add_named(const Subject& subject, const Hints& hints, std::vector<Candidate>& candidates);
-  [[nodiscard]] bool may_have(std::string_view path, const Subject& subject) const;
-  [[nodiscard]] bool is_only_list(std::string_view attribute, const Subject& subject) const;
   void add_candidate(Candidate candidate, const Subject& subject,
                      std::vector<Candidate>& candidates);
   void add_companions(const Subject& subject, std::vector<Candidate>& candidates) const;
-  [[nodiscard]] ExpertSet set_named(const std::string& name, bool stacked,
-                                    const Subject& subject) const;
-  [[nodiscard]] bool is_setting(std::string_view name, const std::string& set,
-                                const Subject& subject) const;
-  [[nodiscard]] bool holds(const std::vector<Condition>& conditions, std::string_view attribute,
-                           const Subject& subject) const;
-  [[nodiscard]] std::string constructor_of(std::string_view path, const Subject& subject) const;
-  [[nodiscard]] std::string holders_of(const Definition& definition) const;
-  [[nodiscard]] std::vector<const Definition*> classes_named_in(std::string_view masked) const;
-  [[nodiscard]] std::string fact(std::string_view name, std::string_view attribute,
-                                 const Subject& subject) const;
   [[nodiscard]] bool names_factory(const Definition& definition) const;
   bool is_block(const Definition& definition);
 

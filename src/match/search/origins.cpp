@@ -1,4 +1,4 @@
-#include "match/proof/origins.h"
+#include "match/search/origins.h"
 
 #include <algorithm>
 

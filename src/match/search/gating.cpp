@@ -1,4 +1,4 @@
-#include "match/proof/gating.h"
+#include "match/search/gating.h"
 
 #include <algorithm>
 #include <map>

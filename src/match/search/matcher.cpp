@@ -1,11 +1,10 @@
-#include "match/proof/matcher.h"
+#include "match/search/matcher.h"
 
 #include <algorithm>
 #include <set>
 
 #include "contract/error.h"
 #include "match/proof/block_prover.h"
-#include "match/proof/gating.h"
 #include "syntax/nodes.h"
 #include "text/strings.h"
 
@@ -123,15 +122,13 @@ bool Matcher::names_factory(const Definition& definition) const {
 }
 
 BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
-  const ClassInfo& info = original_(definition);
-  ClassContext context = context_of(definition);
-  const Subject subject{info, context};
+  Subject subject(definition, index_, rules_, original_);
   std::erase_if(settled_, [&](const auto& entry) { return entry.first == &definition; });
   std::vector<Candidate> candidates;
   add_finds(subject, hints, /*fallback=*/false, candidates);
   add_standing(subject, hints, /*gathered=*/false, candidates);
-  context.is_container = std::ranges::any_of(
-      candidates, [](const Candidate& candidate) { return candidate.set.name.empty(); });
+  subject.set_container(std::ranges::any_of(
+      candidates, [](const Candidate& candidate) { return candidate.set.name.empty(); }));
   add_finds(subject, hints, /*fallback=*/true, candidates);
   add_standing(subject, hints, /*gathered=*/true, candidates);
   add_named(subject, hints, candidates);
@@ -146,7 +143,7 @@ BlockContract Matcher::match(const Definition& definition, const Hints& hints) {
   });
   if (std::ranges::any_of(candidates, [](const Candidate& one) { return one.set.stack; }))
     add_companions(subject, candidates);
-  return prove_block(info, candidates, context);
+  return prove_block(subject.info(), candidates, subject.context());
 }
 
 bool Matcher::is_block(const Definition& definition) {
@@ -162,138 +159,10 @@ bool Matcher::is_block(const Definition& definition) {
   return known->second;
 }
 
-ClassContext Matcher::context_of(const Definition& definition) const {
-  ClassContext context{index_, rules_.vocabulary(), {}, {}};
-  for (const Definition* ancestor : index_.lineage(definition)) {
-    const ClassInfo& info = original_(*ancestor);
-    for (const FunctionInfo& method : info.methods) {
-      context.methods.emplace(method.name, info.method(method.name));
-    }
-    for (const AttributeAssignment& assignment : info.attributes) {
-      context.attributes[assignment.name].push_back(assignment.value);
-    }
-  }
-  return context;
-}
-
-std::vector<const Definition*> Matcher::classes_named_in(std::string_view masked) const {
-  std::vector<const Definition*> found;
-  for (const Span word : words_in(masked, {0, masked.size()})) {
-    const Definition* named = index_.class_named(word.of(masked));
-    if (named != nullptr && std::ranges::find(found, named) == found.end()) found.push_back(named);
-  }
-  return found;
-}
-
-// For a dotted path, as the classes of this file that hold it assign it.
-std::string Matcher::constructor_of(std::string_view path, const Subject& subject) const {
-  const std::size_t dot = path.rfind('.');
-  if (dot == std::string_view::npos) return subject.origins.constructor(path);
-  std::string text;
-  for (const Definition* holder : classes_named_in(constructor_of(path.substr(0, dot), subject))) {
-    for (const AttributeAssignment& assignment : original_(*holder).attributes) {
-      if (assignment.name == path.substr(dot + 1))
-        text += concat(assignment.value->span.of(index_.masked()), '\n');
-    }
-  }
-  return text;
-}
-
-// The names to which this file assigns an instance of the class, one a line.
-std::string Matcher::holders_of(const Definition& definition) const {
-  std::string names;
-  const std::string_view masked = index_.masked();
-  const std::string made = concat(" = ", definition.name, '(');
-  for (std::size_t at = masked.find(made); at != std::string_view::npos;
-       at = masked.find(made, at + 1)) {
-    std::size_t begin = at;
-    while (begin > 0 && is_word_byte(masked[begin - 1])) --begin;
-    names += concat(masked.substr(begin, at - begin), '\n');
-  }
-  return names;
-}
-
-std::string Matcher::fact(std::string_view name, std::string_view attribute,
-                          const Subject& subject) const {
-  const ClassInfo& info = subject.info;
-  const ClassContext& context = subject.context;
-  std::string text;
-  const auto add = [&](Span span) { text += concat(span.of(index_.masked()), '\n'); };
-  if (name == "attribute") return std::string(attribute.substr(attribute.rfind('.') + 1));
-  if (name == "class") return std::string(info.definition->name);
-  if (name == "constructor") return constructor_of(attribute, subject);
-  if (name == "filled_by") return subject.origins.loops(attribute);
-  if (name == "held_as") return holders_of(*info.definition);
-  if (name == "attributes") {
-    for (const auto& [assigned, values] : context.attributes) text += concat(assigned, '\n');
-  } else if (name == "bases") {
-    for (const Definition* ancestor : index_.lineage(*info.definition)) {
-      for (const Node* base : original_(*ancestor).bases) add(base->span);
-    }
-  } else if (name == "definition") {
-    for (const Definition* named : classes_named_in(constructor_of(attribute, subject))) {
-      for (const Definition* ancestor : index_.lineage(*named)) add(ancestor->span);
-    }
-  } else if (name == "gated") {
-    const Holders& holders = rules_.holders();
-    const bool is_module = !attribute.ends_with('*') && !holds(holders.list, attribute, subject) &&
-                           !holds(holders.stack, attribute, subject);
-    text = role_of_gate(set_named(std::string(attribute), is_module, subject), context);
-    // What the file does not show may be a list all the same.
-    if (text.empty() && is_module)
-      text = role_of_gate(set_named(std::string(attribute), false, subject), context);
-  }
-  return text;
-}
-
-bool Matcher::holds(const std::vector<Condition>& conditions, std::string_view attribute,
-                    const Subject& subject) const {
-  return any_holds(conditions, [&](std::string_view name) {
-    return fact(attribute.empty() && name == "constructor" ? "bases" : name, attribute, subject);
-  });
-}
-
-// Where the module's class is in this file, that is what its constructor alone sets to a plain
-// value.
-bool Matcher::is_setting(std::string_view name, const std::string& set,
-                         const Subject& subject) const {
-  bool assigned = false;
-  for (const Definition* holder : classes_named_in(constructor_of(set, subject))) {
-    for (const AttributeAssignment& assignment : original_(*holder).attributes) {
-      if (assignment.name != name) continue;
-      const auto makes_object = [&](const Node& node) {
-        return node.is("call") && !rules_.vocabulary().scalars.has(called_name(node));
-      };
-      if (assignment.method != "__init__" || find_node(*assignment.value, makes_object) != nullptr)
-        return false;
-      assigned = true;
-    }
-  }
-  return assigned || holds(rules_.holders().setting, name, subject);
-}
-
-ExpertSet Matcher::set_named(const std::string& name, bool stacked, const Subject& subject) const {
-  const Holders& holders = rules_.holders();
-  ExpertSet set{.name = name, .stacked = stacked};
-  set.is_gate = [this, &subject](std::string_view attribute) {
-    return holds(rules_.holders().gate, attribute, subject);
-  };
-  if (stacked) {
-    set.is_setting = [this, name, &subject](std::string_view attribute) {
-      return is_setting(attribute, name, subject);
-    };
-    return set;
-  }
-  set.keyed = holds(holders.keyed, name, subject);
-  set.stack = holds(holders.stack, name, subject);
-  set.tensors = set.stack || holds(holders.tensors, name, subject);
-  return set;
-}
-
 void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallback,
                         std::vector<Candidate>& candidates) {
-  const ClassInfo& info = subject.info;
-  const ClassContext& context = subject.context;
+  const ClassInfo& info = subject.info();
+  const ClassContext& context = subject.context();
   const FunctionInfo* constructor = info.method("__init__");
   const Span skipped = constructor != nullptr ? constructor->node->span : Span{};
   std::set<std::pair<const Rule*, std::string>> turned_down;
@@ -319,7 +188,7 @@ void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallbac
       if (name == "argument_count" && call_of(*mention) != nullptr)
         return std::to_string(arguments_of(*call_of(*mention)).size());
       return capture != nullptr ? std::string(capture->span.of(index_.masked()))
-                                : fact(name, attribute, subject);
+                                : subject.fact(name, attribute);
     };
     if (!match.rule->accepts(facts)) {
       if (!depends_on_mention) turned_down.emplace(match.rule, attribute);
@@ -327,7 +196,7 @@ void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallbac
     }
     // A list cannot be called, so the arm that would call it is dead.
     if (call_of(*mention) != nullptr && !attribute.ends_with('*') &&
-        is_only_list(attribute, subject))
+        subject.is_only_list(attribute))
       continue;
     Candidate candidate{.set = {.name = attribute},
                         .rule = match.rule->name,
@@ -344,29 +213,19 @@ void Matcher::add_finds(const Subject& subject, const Hints& hints, bool fallbac
   }
 }
 
-bool Matcher::is_only_list(std::string_view attribute, const Subject& subject) const {
-  const auto assigned = subject.context.attributes.find(attribute);
-  return assigned != subject.context.attributes.end() &&
-         std::ranges::all_of(assigned->second, [&](const Node* value) {
-           return value->is("call") && any_holds(rules_.holders().list, [&](std::string_view) {
-                    return std::string(called_name(*value));
-                  });
-         });
-}
-
 // What was gathered comes after all rules, since the class may since have become fit for batching.
 void Matcher::add_standing(const Subject& subject, const Hints& hints, bool gathered,
                            std::vector<Candidate>& candidates) {
   for (const RegionSummary& region : hints.standing) {
     if ((gathered ? region.kind != RegionKind::kGather : region.kind > RegionKind::kInline) ||
-        settled_.contains({subject.info.definition, region.experts})) {
+        settled_.contains({subject.info().definition, region.experts})) {
       continue;
     }
     add_candidate({.set = {.name = region.experts},
                    .rule = "as-rewritten",
                    .kind = region.kind,
                    .cause = "was gathered when the class was rewritten",
-                   .named = gathered && may_have(region.experts, subject)},
+                   .named = gathered && subject.may_have(region.experts)},
                   subject, candidates);
   }
 }
@@ -374,8 +233,8 @@ void Matcher::add_standing(const Subject& subject, const Hints& hints, bool gath
 void Matcher::add_named(const Subject& subject, const Hints& hints,
                         std::vector<Candidate>& candidates) {
   for (const std::string& name : hints.named) {
-    if (!may_have(name, subject)) continue;
-    if (!settled_.contains({subject.info.definition, name})) {
+    if (!subject.may_have(name)) continue;
+    if (!settled_.contains({subject.info().definition, name})) {
       add_candidate({.set = {.name = name},
                      .rule = "declared",
                      .kind = RegionKind::kGather,
@@ -386,43 +245,27 @@ void Matcher::add_named(const Subject& subject, const Hints& hints,
   }
 }
 
-// False where the name is surely a slip: the class never spells it, and inherits nothing unseen.
-bool Matcher::may_have(std::string_view path, const Subject& subject) const {
-  const std::string_view name = path.substr(0, path.find_first_of(".*"));
-  const auto spells = [&](const Node& node) {
-    return node.is("string") ? node.text.find(name) == 1
-                             : node.field == "attribute" && node.text == name;
-  };
-  const auto is_unseen = [&](const Node* base) {
-    return !base->text.ends_with("Module") && index_.class_named(base->text) == nullptr;
-  };
-  return std::ranges::any_of(index_.lineage(*subject.info.definition), [&](auto* ancestor) {
-    const ClassInfo& info = original_(*ancestor);
-    return std::ranges::any_of(info.bases, is_unseen) || find_node(*info.node, spells) != nullptr;
-  });
-}
-
 void Matcher::add_candidate(Candidate candidate, const Subject& subject,
                             std::vector<Candidate>& candidates) {
   const std::string name = candidate.set.name;
-  settled_.emplace(subject.info.definition, name);
+  settled_.emplace(subject.info().definition, name);
   const bool numbered = candidate.set.numbered;
   const bool gathers = candidate.kind == RegionKind::kGather;
-  const bool is_list = holds(rules_.holders().list, name, subject);
+  const bool is_list = subject.holds(rules_.holders().list, name);
   const bool stacked =
       gathers || (candidate.kind != RegionKind::kLoop && candidate.kind != RegionKind::kInline);
-  ExpertSet& set = candidate.set = set_named(name, stacked, subject);
+  ExpertSet& set = candidate.set = subject.set_named(name, stacked);
   set.numbered = numbered;
   if (numbered) candidate.kind = RegionKind::kLoop;
   const auto holds_block = [&] {
-    const std::string text = fact(name.empty() ? "bases" : "constructor", name, subject);
-    return std::ranges::any_of(classes_named_in(text), [&](const Definition* inner) {
-      return inner != subject.info.definition && is_block(*inner);
+    const std::string text = subject.fact(name.empty() ? "bases" : "constructor", name);
+    return std::ranges::any_of(subject.classes_named_in(text), [&](const Definition* inner) {
+      return inner != subject.info().definition && is_block(*inner);
     });
   };
   candidate.one_module = !stacked && !is_list && !set.stack && !name.empty() &&
-                         holds(rules_.holders().module, name, subject) && !holds_block();
-  const std::string& made_by = subject.origins.constructor(name);
+                         subject.holds(rules_.holders().module, name) && !holds_block();
+  const std::string& made_by = subject.origins().constructor(name);
   candidate.unseen = !stacked && !is_list && !set.stack && !candidate.fallback &&
                      made_by.find_first_not_of("[{") == 0 && !holds_block();
   // Reading a submodule's experts does not make a class their block.
@@ -437,10 +280,10 @@ void Matcher::add_candidate(Candidate candidate, const Subject& subject,
 void Matcher::add_companions(const Subject& subject, std::vector<Candidate>& candidates) const {
   const Candidate stack =
       *std::ranges::find_if(candidates, [](const Candidate& one) { return one.set.stack; });
-  const auto& attributes = subject.context.attributes;
+  const auto& attributes = subject.context().attributes;
   if (!attributes.contains(stack.set.name)) return;
   const std::string_view count = first_size(*attributes.at(stack.set.name).front());
-  for (const FunctionInfo& method : subject.info.methods) {
+  for (const FunctionInfo& method : subject.info().methods) {
     const Node* first = find_node(method.body(), [&](const Node& node) {
       const std::string_view own = own_attribute(node, method.receiver);
       return !own.empty() && std::ranges::any_of(candidates, [&](const Candidate& one) {
@@ -455,8 +298,8 @@ void Matcher::add_companions(const Subject& subject, std::vector<Candidate>& can
       if (node.span.begin < statement.span.begin || !attributes.contains(own) ||
           attributes.at(own).size() != 1 || std::ranges::any_of(candidates, is_own) ||
           first_size(*attributes.at(own).front()) != count ||
-          !holds(rules_.holders().stack, own, subject) ||
-          holds(rules_.holders().gate, own, subject)) {
+          !subject.holds(rules_.holders().stack, own) ||
+          subject.holds(rules_.holders().gate, own)) {
         return true;
       }
       candidates.push_back(stack);
