@@ -13,16 +13,16 @@ from typing import Any
 from torch import Tensor
 
 from .._compat.training import gradient_hooks
-from .._probes.reach import package_of
+from .._probes.reach import is_foreign
 
 
 def take_over_hooks(parameter: Tensor) -> bool:
     """Returns whether the script has any hook on it. Their handles still remove them."""
     before, after = gradient_hooks(parameter)
     for key, hook in before.items():
-        if package_of(hook) != "epweave" and not _is_taken(hook):
+        if is_foreign(hook) and not _is_taken(hook):
             before[key] = functools.partial(_skip, hook)
-    return any(package_of(hook) != "epweave" for hook in (*before.values(), *after.values()))
+    return any(map(is_foreign, (*before.values(), *after.values())))
 
 
 def through_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:

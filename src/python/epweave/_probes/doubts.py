@@ -18,7 +18,7 @@ from .._compat.torch import global_call_hooks, submodules
 from .._sharding.stacked_weights import StackedWeights
 from .._sharding.weights import Weights
 from .effects import ANY_ATTRIBUTE, Effects, as_read, effects_of_loops
-from .reach import Reach, package_of
+from .reach import Reach, is_foreign
 from .wrappers import calls_any, wrappers_of
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "barrier")
@@ -33,7 +33,7 @@ class Doubt(NamedTuple):
 
 def doubts_of_experts(experts: Reach) -> Iterator[Doubt]:
     for label, table in (*experts.hooks, *(("", table) for table in global_call_hooks())):
-        if any(package_of(hook) != "epweave" for hook in table.values()):
+        if any(map(is_foreign, table.values())):
             where = f"`{label.lstrip('.')}`" if label else "every module"
             yield Doubt(f"there is a hook on {where}", "Remove it, or move it to the block")
     yield from (Doubt(cause, "Keep that outside the experts") for cause in experts.doubts)
@@ -52,7 +52,7 @@ def doubts_of_stacks(weights: Weights) -> Iterator[Doubt]:
 def doubts_of_gradients(hooks: Iterable[tuple[str, dict[int, Any]]]) -> Iterator[Doubt]:
     """These matter only in training. `_boundary/gradient_hooks.py` says why."""
     for name, table in hooks:
-        if any(package_of(hook) != "epweave" for hook in table.values()):
+        if any(map(is_foreign, table.values())):
             cause = f"there is a hook on the gradient of `{name}`"
             yield Doubt(cause, "Remove it, and read or change `.grad` after backward()")
 

@@ -45,6 +45,10 @@ def package_of(value: Any) -> str:
     return str(home).partition(".")[0]
 
 
+def is_foreign(hook: Any) -> bool:
+    return package_of(hook) != "epweave"
+
+
 @functools.cache
 def _is_installed(package: str) -> bool:
     folders = getattr(sys.modules.get(package), "__path__", ())
