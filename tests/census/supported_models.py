@@ -11,6 +11,7 @@ from pathlib import Path
 from copies import explained, installed_transformers
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/models.md"
+CLASSES = PAGE.parents[1] / "fixtures/census_classes.txt"  # The page only counts them.
 _INTRODUCTION = """\
 # Models in transformers
 
@@ -43,14 +44,22 @@ def _section(number, blocks):
     return "\n".join(lines) + "\n"
 
 
-def page(binary, packages):
-    """`packages` maps each release to its transformers folder."""
-    sections = [_INTRODUCTION]
+def _line(number, block):
+    kinds = {region["kind"] for region in block["regions"]}
+    if block["state"] == "refused":
+        kinds = {f["code"] for f in block["findings"] if f["class"] == block["class"]}
+    return f"{number} {block['path'].parent.name} {block['class']} {','.join(sorted(kinds))}\n"
+
+
+def files(binary, packages):
+    """Each file's text. `packages` maps each release to its transformers folder."""
+    sections, lines = [_INTRODUCTION], []
     for number, package in packages.items():
         blocks = explained(binary, package / "models")
         blocks = [block for block in blocks if block["path"].name.startswith("modeling_")]
         sections.append(_section(number, blocks))
-    return "\n".join(sections)
+        lines += sorted(_line(number, block) for block in blocks)
+    return {PAGE: "\n".join(sections), CLASSES: "".join(lines)}
 
 
 if __name__ == "__main__":
@@ -59,4 +68,5 @@ if __name__ == "__main__":
         "5.17": installed_transformers(),
         "4.57": Path(os.environ["EPWEAVE_TRANSFORMERS_4"]) / "transformers",
     }
-    PAGE.write_text(page(os.environ["EPWEAVE_BINARY"], packages))
+    for path, text in files(os.environ["EPWEAVE_BINARY"], packages).items():
+        path.write_text(text)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from catalogue import FOLDERS, GATHERED
-from supported_models import PAGE, page
+from supported_models import files
 
 each_release = pytest.mark.parametrize("number", FOLDERS)
 
@@ -46,4 +46,5 @@ def test_the_whole_round_trip(release, number, run_epweave, tmp_path):
 
 def test_the_supported_models_page_is_current(installed, binary):
     packages = {number: installed(number)[0] for number in ("5.27", *FOLDERS)}
-    assert PAGE.read_text() == page(binary, packages), "run tests/census/supported_models.py"
+    for path, text in files(binary, packages).items():
+        assert path.read_text() == text, "run tests/census/supported_models.py"
