@@ -77,18 +77,22 @@ def test_out_of_memory_reaches_other_expert_groups(
     four_ranks.run(_out_of_memory, rewritten_fixtures, "stacked", failing, tmp_path)
 
 
+# For a rank's own use, and for another that reads its experts.
+_COPYING = "epweave._checkpoints.state.on_cpu", "epweave._sharding.store.Store._copied"
+
+
 def _out_of_memory_in_a_save(folder, kind, saved):
     model, reference = pair(folder, kind)
     for failing in range(2):
         for save in (epweave.full_state_dict, lambda m: epweave.save_pretrained(m, saved)):
-            patch = mock.patch("epweave._checkpoints.state.part_under", no_room)
-            with (
-                patch if dist.get_rank() == failing else contextlib.nullcontext(),
-                pytest.raises(
-                    (torch.OutOfMemoryError, epweave.ExpertParallelError), match="no room"
-                ),
-            ):
-                save(model)
+            with contextlib.ExitStack() as stack:
+                for copying in _COPYING if dist.get_rank() == failing else ():
+                    stack.enter_context(mock.patch(copying, no_room))
+                with pytest.raises(
+                    (torch.OutOfMemoryError, epweave.ExpertParallelError),
+                    match=f"no room|rank {failing} is out of memory",
+                ):
+                    save(model)
     epweave.save_pretrained(model, saved)
     assert_stored(saved, reference.state_dict())
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from meshes import plan_for, simple
-from test_checkpoints import assert_stored
+from test_checkpoints import assert_stored, refused
 from test_training import each_kind
 
 import epweave
@@ -94,3 +94,40 @@ def _one_disk_full(source, folder):
 
 def test_nothing_is_committed_if_one_writer_fails(four_ranks, rewritten_fixtures, tmp_path):
     four_ranks.run(_one_disk_full, rewritten_fixtures, tmp_path)
+
+
+def _changed_by_one_rank(source, kind, folder):
+    model, reference = _placed(source, kind)
+    name, weight = next((n, p) for n, p in model.named_parameters() if ".experts." in n)
+    with torch.no_grad():
+        reference.get_parameter(name).mul_(2)
+        if dist.get_rank() == 2:  # It holds expert 0.
+            weight.mul_(2)
+    if kind == "listed":
+        epweave.save_pretrained(model, folder)
+        assert_stored(folder, reference.state_dict())
+    else:
+        with refused(match="have made different changes"):
+            epweave.save_pretrained(model, folder)
+        assert not os.listdir(folder)
+
+
+@each_kind
+def test_a_save_is_no_mix_of_the_ranks_changes(four_ranks, rewritten_fixtures, kind, tmp_path):
+    four_ranks.run(_changed_by_one_rank, rewritten_fixtures, kind, tmp_path)
+
+
+def _filled_by_parts(source, folder):
+    model, reference = _placed(source, "stacked")
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if hasattr(weight, "to_local"):  # All then have one history, and other values.
+                weight.zero_().to_local().copy_(
+                    reference.get_parameter(name)[HELD[dist.get_rank()]]
+                )
+    epweave.save_pretrained(model, folder)
+    assert_stored(folder, reference.state_dict())
+
+
+def test_weights_that_were_filled_by_parts_are_saved(four_ranks, rewritten_fixtures, tmp_path):
+    four_ranks.run(_filled_by_parts, rewritten_fixtures, tmp_path)

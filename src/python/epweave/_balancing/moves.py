@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,8 +18,8 @@ from .._dispatch.expert_set import ExpertSet
 from .._ranks.placement import Placement
 from .._sharding.links import Link, divided
 from .._sharding.local import LINKS, Entry, is_quantized
-from .._sharding.moving import part_under
-from .._sharding.partition import Partition
+from .._sharding.partition import Partition, Window
+from .._sharding.reading import wholes
 from .._sharding.store import Memory
 from .._sharding.weights import LocalShard
 
@@ -57,7 +58,7 @@ class Move:
             if (dim := shard.entry.divided_along) is not None:
                 partition = divided(partition, parameter.shape, dim)
             for memory in self._memories(shard) if partition is not old else ():
-                self._staged[memory] = partition, part_under(memory, partition)
+                self._staged[memory] = partition, _part_under(memory, partition)
 
     def _memories(self, shard: LocalShard) -> Iterator[Memory]:
         parameter: Any = shard.tensor
@@ -90,6 +91,15 @@ class Move:
                 link.attach(entry)
         for link in links:
             link.refresh()
+
+
+def _part_under(memory: Memory, partition: Partition) -> Tensor:
+    """What this rank would hold of it under `partition`. No rank may write to it meanwhile."""
+    part = memory.local.new_empty(partition.shape_of(memory.shape, partition.holder))
+    base = torch.empty(memory.shape, device="meta")
+    for there, here in partition.boxes(memory.shape, partition.holder):
+        part[here] = wholes([(memory, Window.of(base[there]))], at_once=True)[0]
+    return part
 
 
 def _link_of(entry: Entry) -> Link | None:

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from .._compat.torch import own_buffers, own_parameters
 from .._compat.transformers import init_weights
 from .._errors import refusal
-from .._parallel_model import ParallelModel
 from .._ranks.placement import Placement
 from .._setup.blocks import find_blocks, rewritten_parts
 from .._sharding.stacked_weights import StackedWeights
@@ -65,7 +64,7 @@ class EmptyModel:
         self._allocate(state[key] for key in (*self._missing, *self._tables))
         state = self._state()
         self._initialise(state)
-        self.reader.read({key: state[key] for key in self._tables}, {}, progress=False)
+        self.reader.read({key: state[key] for key in self._tables}, progress=False)
         return [state[key] for key in self._missing]
 
     @torch.no_grad()
@@ -73,7 +72,7 @@ class EmptyModel:
         self._allocate((tensor for _, tensor in named_tensors(self._model)), is_offloaded)
         rest = {key: tensor for key, tensor in self._state().items() if key not in self._tables}
         rest = {key: tensor for key, tensor in rest.items() if not is_packed(tensor)}
-        self.reader.read(rest, ParallelModel.of(self._model).local_shards(), progress=progress)
+        self.reader.read(rest, progress=progress)
 
     def _state(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from .._compat.transformers import is_model, is_model_class
 from .._compat.versions import check_versions
 from .._errors import refusal
-from .._parallel_model import ParallelModel, unwrapped
+from .._parallel_model import unwrapped
 from .._ranks.layout import Layout
 from .._ranks.replicas import copy_from_first_rank, open_host_group
 from .._setup.base_values import note_base_values
@@ -129,7 +129,7 @@ def load_into(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             raise reader.misfit(f"it lacks {listed(keys)}")
     reader.check_unused(whole.layout)
     with whole.layout.failing_together("load_into"):
-        reader.read(state, ParallelModel.of(model).local_shards(), progress=False)
+        reader.read(state, progress=False)
 
 
 def _without_adapter(name: Any, options: dict[str, Any], layout: Layout) -> tuple[Any, Any]:

@@ -16,66 +16,34 @@ from .._compat.transformers import is_model
 from .._errors import refusal
 from .._ranks.layout import Layout
 from .._sharding.tensor import ShardedTensor
-from .._sharding.weights import LocalShard
 from .notices import listed, warn_once_for_all
 from .pretrained import may_be_unused
 from .recipes import Recipe, Shapes, for_loading, unchanged
 from .tensor_files import PIECE_BYTES, TensorFiles
 from .unused import is_same_architecture
 
-Span = tuple[str, int, Tensor]  # A key, a row of this rank's tensor, and what starts there.
+Block = tuple[tuple[slice, ...], Tensor]  # Where it lies in the whole tensor, and its memory.
 
 
-class _Target:
-    """The part of a tensor that is in this rank's memory. Under FSDP2 that is not all of it."""
-
-    def __init__(self, tensor: Tensor, shard: LocalShard | None) -> None:
-        self.shard = shard if shard is not None and shard.full_shape is not None else None
-        self.local, self.offsets = tensor.detach(), [0] * tensor.dim()
-        if isinstance(self.local, DTensor):
-            (chunk,) = self.local.__create_chunk_list__()
-            self.local, self.offsets = self.local.to_local(), list(chunk.offsets)
-        elif isinstance(sharded := self.local, ShardedTensor):
-            self.local, self.offsets = sharded.to_local(), _offsets(sharded, self.shard)
-        self.rows = (
-            range(self.offsets[0], self.offsets[0] + len(self.local)) if self.offsets else ()
-        )
-
-    def matched(self, row: int, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Where `value` goes, and what of it does. Its rows must be among `rows`."""
-        if not self.offsets:
-            return self.local, value
-        ends = zip(self.offsets, self.local.shape, strict=True)
-        within = [slice(offset, offset + length) for offset, length in ends]
-        at = row - self.offsets[0]
-        return self.local[at : at + len(value)], value[(slice(None), *within[1:])]
-
-    def spans(self, shape: tuple[int, ...]) -> Iterator[tuple[int, slice | None]]:
-        """Short runs of rows: where each starts on this rank, and lies in the whole tensor."""
-        if not isinstance(self.rows, range):
-            yield 0, None
-            return
-        runs = [(0, 0, shape[0])]
-        if (shard := self.shard) is not None:
-            runs = [
-                (n * shard.rows, e * shard.rows, shard.rows) for n, e in enumerate(shard.experts)
-            ]
-        step = max(1, PIECE_BYTES // max(1, 4 * torch.Size(shape[1:]).numel()))
-        for here, there, length in runs:
-            end = min(here + length, self.rows.stop)
-            for start in range(max(here, self.rows.start), end, step):
-                yield start, slice(there + start - here, there + min(start + step, end) - here)
+def _blocks(tensor: Tensor) -> list[Block]:
+    """What this rank has of a tensor."""
+    if isinstance(tensor, ShardedTensor):
+        partition = tensor.memory.partition
+        boxes = partition.boxes(tensor.shape, partition.holder)
+        return [(there, tensor.part[here]) for there, here in boxes]
+    local, offsets = tensor.detach(), [0] * tensor.dim()
+    if isinstance(local, DTensor):
+        (chunk,) = local.__create_chunk_list__()
+        local, offsets = local.to_local(), list(chunk.offsets)
+    return [(tuple(slice(a, a + n) for a, n in zip(offsets, local.shape, strict=True)), local)]
 
 
-def _offsets(tensor: ShardedTensor, stack: LocalShard | None) -> list[int]:
-    """Where this rank's part starts within its experts' rows."""
-    partition, offsets = tensor.memory.partition, [0] * tensor.dim()
-    for dim, runs in zip(partition.dims, partition.own or (), strict=True):
-        offsets[dim] = runs[0][0] if runs else 0
-    if stack is not None and partition.holder in partition.holders:
-        expert, within = divmod(offsets[0], stack.rows)
-        offsets[0] = stack.experts.index(expert) * stack.rows + within
-    return offsets
+def _in_runs(blocks: Sequence[Block], rows: int) -> Iterator[Block]:
+    """Cuts them along dimension 0."""
+    for there, memory in blocks:
+        for start in range(0, len(memory), rows):
+            run, first = memory[start : start + rows], there[0].start + start
+            yield (slice(first, first + len(run)), *there[1:]), run
 
 
 class Reader:
@@ -111,29 +79,26 @@ class Reader:
                 warn_once_for_all(f"{text}, which epweave.save_pretrained will copy")
 
     @torch.no_grad()
-    def read(
-        self, state: Mapping[str, Tensor], shards: Mapping[int, LocalShard], *, progress: bool
-    ) -> None:
-        """Fills the tensors of `state`. `shards` has those that belong to experts, by their ids."""
+    def read(self, state: Mapping[str, Tensor], *, progress: bool) -> None:
+        """Fills the tensors of `state`."""
         state = {key: tensor for key, tensor in state.items() if key in self.stored}
         for tensor in (t for t in state.values() if isinstance(t, ShardedTensor)):
             tensor.note_loading()
-        own = (k for k, t in state.items() if id(t) in shards or not isinstance(t, ShardedTensor))
-        targets = {key: _Target(state[key], shards.get(id(state[key]))) for key in own}
-        total = sum(target.local.nbytes for target in targets.values())
+        targets = {key: blocks for key in state if (blocks := _blocks(state[key]))}
+        total = sum(memory.nbytes for blocks in targets.values() for _, memory in blocks)
         first: dict[int, str] = {}
         with progress_bar(total, progress) as advance:
             for recipe, made in self.made:
                 wanted = {key: targets[key] for key in made if key in targets}
-                for key, row, piece in self._pieces(recipe, wanted) if wanted else ():
-                    part, value = targets[key].matched(row, piece)
+                is_stack = _have_the_same_rows([state[key] for key in wanted])
+                for key, part, value in self._pieces(recipe, wanted, is_stack) if wanted else ():
                     if (tied := first.setdefault(id(state[key]), key)) == key:
                         part.copy_(value)
                     elif not torch.equal(part, value.to(part)):
                         cause = f"it has different values for the tied `{tied}` and `{key}`"
                         raise self.misfit(cause)
                     advance(part.nbytes)
-                    del piece, value  # Before the next one is made.
+                    del value  # Before the next one is made.
 
     def _results(self, recipe: Recipe) -> list[str]:
         """The keys that a recipe makes, found by running it without data."""
@@ -154,31 +119,43 @@ class Reader:
                 )
         return [key for key in made if key in self.shapes]
 
-    def _pieces(self, recipe: Recipe, targets: Mapping[str, _Target]) -> Iterator[Span]:
-        read, (key, target) = self.files.read, next(iter(targets.items()))
-        if recipe.converter is None:
-            source = next(iter(recipe.sources))
-            for here, there in target.spans(self.shapes[key]):
-                yield key, here, read(source, there)
-        elif _are_alike_by_expert(list(targets.values())) and recipe.stacks_experts(
-            self.files.shapes, self.shapes[key][0]
-        ):
-            assert target.shard is not None
+    def _pieces(
+        self, recipe: Recipe, targets: Mapping[str, Sequence[Block]], is_stack: bool
+    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each with its key, and the memory that it belongs in."""
+        read, key = self.files.read, next(iter(targets))
+        shape = self.shapes[key]
+        if recipe.converter is None and shape:
+            rows = max(1, PIECE_BYTES // max(1, 4 * torch.Size(shape[1:]).numel()))
+            for there, part in _in_runs(targets[key], rows):
+                yield (
+                    key,
+                    part,
+                    read(next(iter(recipe.sources)), there[0])[(slice(None), *there[1:])],
+                )
+        elif is_stack and recipe.stacks_experts(self.files.shapes, shape[0]):
             shapes = {key: self.shapes[key] for key in (recipe.target, *targets)}
-            for at in target.rows:
-                made = recipe.run_for_expert(target.shard.experts[at], read, shapes)
-                yield from ((key, at, made.pop(key)) for key in targets)
+            for alike in zip(*(_in_runs(blocks, 1) for blocks in targets.values()), strict=True):
+                made = recipe.run_for_expert(alike[0][0][0].start, read, shapes)
+                for key, (there, part) in zip(targets, alike, strict=True):
+                    yield key, part, made.pop(key)[(slice(None), *there[1:])]
         else:
             made = recipe.run(read, self.shapes)
-            for key, target in targets.items():
-                for here, there in target.spans(self.shapes[key]):
-                    yield key, here, made[key][there or ...]
+            for key, blocks in targets.items():
+                yield from ((key, part, made[key][there]) for there, part in blocks)
 
 
-def _are_alike_by_expert(targets: Sequence[_Target]) -> bool:
-    """Whether each has one row for each of the same experts."""
-    layouts = {t.shard and (t.shard.rows, t.shard.experts, t.rows) for t in targets}
-    return len(layouts) == 1 and (only := layouts.pop()) is not None and only[0] == 1
+def _have_the_same_rows(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are split along dimension 0, and alike."""
+    rows = set()
+    for tensor in tensors:
+        if (
+            not isinstance(tensor, ShardedTensor)
+            or -tensor.dim() not in tensor.memory.partition.dims
+        ):
+            return False
+        rows.add((tensor.memory.partition.own or [()])[0])
+    return len(rows) == 1
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def save_pretrained(
     draft = Draft(Path(folder))
     try:
         with layout.failing_together(_WHERE):
-            recipes = _recipes(model, state.local, list(state.holders))
+            recipes = _recipes(model, state.local, list(state.outlines))
             if leads:
                 draft.begin()
                 if is_model(model):
@@ -140,11 +140,8 @@ def _held_bytes(state: WholeState) -> int:
 def _gathered(state: WholeState, jobs: Sequence[Job]) -> Gathered:
     """What this rank needs for its own jobs. Collective."""
     gathered: Gathered = []
-    last, own = None, {}
     for job in jobs:
-        if job.sources != last:
-            last, own = job.sources, {key: state.own(key) for key in job.sources}
-        inputs = {key: state.moved(key, own[key], job.writer, job.holder) for key in job.sources}
+        inputs = {key: state.brought(key, job.writer, job.rows) for key in job.sources}
         if job.writer == dist.get_rank():
             gathered.append((job, inputs))
     state.check()
@@ -158,12 +155,10 @@ def _converted(
     shapes = state.shapes()
     for job, inputs in gathered:
         recipe = recipes[job.sources]
-        if job.holder is None:
+        if job.rows is None:
             yield from recipe.run(inputs.pop, shapes).items()
         else:
-            shard = state.holders[job.sources[0]][job.holder].shard
-            assert shard is not None
-            yield from recipe.run_for_slice(shard.experts, inputs.pop(job.sources[0]), shapes)
+            yield from recipe.run_for_slice(job.rows, inputs.pop(job.sources[0]), shapes)
 
 
 def _write(draft: Draft, tensors: Iterator[tuple[str, Tensor]], limit: int) -> None:

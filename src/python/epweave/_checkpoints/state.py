@@ -1,8 +1,8 @@
-"""Puts the ranks' tensors back together under the keys and shapes of the original model."""
+"""Gives one rank any whole value of a model's state, whichever ranks and stage have it."""
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,20 +13,39 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.torch import uncompiled_key
 from .._parallel_model import ParallelModel, reshard, unwrapped
-from .._ranks.layout import Layout
+from .._ranks.channel import different_weights
 from .._ranks.replicas import as_bytes
-from .._sharding.moving import part_under
+from .._sharding.agreement import reconcile
 from .._sharding.reading import wholes
+from .._sharding.stamps import stamp_of
+from .._sharding.store import Memory, Store
 from .._sharding.tensor import ShardedTensor
-from .._sharding.weights import LocalShard
+
+_WHERE = "collecting the model's weights"
 
 
-class _Part(NamedTuple):
-    """What one rank has under a key."""
+class Outline(NamedTuple):
+    """What every rank knows of a value."""
 
-    shape: tuple[int, ...] = ()
-    dtype: torch.dtype | None = None  # None for a value that is not a tensor.
-    shard: LocalShard | None = None  # For a slice; without its tensor.
+    stage: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for a value that is not a tensor.
+    holders: dict[range, int]  # Of a sharded tensor: a rank for each run of dimension 0.
+
+    @classmethod
+    def of(cls, value: Any, stage: tuple[int, ...]) -> Outline:
+        if not isinstance(value, Tensor):
+            return cls(stage, (), None, {})
+        holders: dict[range, int] = {}
+        if isinstance(value, ShardedTensor) and value.dim() and (partition := value.partition):
+            for holder, rank in enumerate(partition.ranks):
+                for (rows, *_), _ in partition.boxes(value.shape, holder):
+                    holders.setdefault(range(rows.start, rows.stop), rank)
+        return cls(stage, tuple(value.shape), value.dtype, holders)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -49,133 +68,90 @@ class WholeState:
 
     def __init__(self, model: nn.Module, local: dict[str, Any] | None = None) -> None:
         """`local` is some of the values of `local_state`, under any keys."""
-        parallel = ParallelModel.of(model)
-        self.layout: Layout = parallel.layout
+        parallel, me = ParallelModel.of(model), dist.get_rank()
+        parallel.adopt()
+        self.layout = layout = parallel.layout
         self.local = local_state(model) if local is None else local
-        self._shards = parallel.local_shards()
         self._error: Exception | None = None
-        self._experts = {  # What this rank's expert group holds of each, were it not for FSDP2.
-            id(entry.tensor): partition
-            for expert_set in parallel.sets
-            for entry, partition in expert_set.weights.held()
-        }
 
-        # In each stage, the first expert group speaks for the experts, and its first rank for
-        # the rest. A weight that stages share comes from the first of them.
-        me, grid = dist.get_rank(), self.layout.grid
-        groups = [next(g for g in grid.experts if g[0] == stage[0]) for stage in grid.stages]
-        offer = None
-        if any(me in group for group in groups):
-            offer = {key: self._offered(value) for key, value in self.local.items()}
-        offers = self.layout.from_everyone(offer)
-        self.holders: dict[str, dict[int, _Part]] = {}
-        self._own_stage: set[str] = set()
-        for stage, group in zip(grid.stages, groups, strict=True):
-            for key in offers[group[0]]:
-                if key not in self.holders:
-                    self.holders[key] = {r: offers[r][key] for r in group if offers[r].get(key)}
-                    if me in stage:
-                        self._own_stage.add(key)
+        # A stage's first rank speaks for it, and a weight that stages share is the first one's.
+        stage = next(ranks for ranks in layout.grid.stages if me in ranks)
+        own = {key: Outline.of(value, stage) for key, value in self.local.items() if me == stage[0]}
+        self.outlines: dict[str, Outline] = {}
+        for theirs in layout.from_everyone(own):
+            self.outlines |= {key: theirs[key] for key in theirs if key not in self.outlines}
 
-    def _offered(self, value: Any) -> _Part | None:
-        if id(value) not in self._experts or not isinstance(value, ShardedTensor):
-            is_tensor = isinstance(value, Tensor)
-            part = _Part(tuple(value.shape), value.dtype) if is_tensor else _Part()
-            return part if self.layout.channel.rank == 0 else None
-        if (shard := self._shards.get(id(value))) is None:
-            return None
-        partition = self._experts[id(value)]
-        shape = partition.shape_of(value.shape, partition.holder)
-        return _Part(shape, value.dtype, shard._replace(tensor=None, entry=None))  # type: ignore[arg-type]
+        keys = sorted(key for key, value in self.local.items() if _is_sharded_weight(value))
+        at = reconcile(Store.of(layout), [self.local[key] for key in keys])
+        sharded = ((k, v) for k, v in self.local.items() if isinstance(v, ShardedTensor))
+        self._values = self.local | {key: _named(value, key) for key, value in sharded}
+        with layout.failing_together(_WHERE):
+            if at is not None:
+                raise different_weights(f"`{keys[at]}`")
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        parts = {key: next(iter(holders.values())) for key, holders in self.holders.items()}
-        return {key: (p.shard and p.shard.full_shape) or p.shape for key, p in parts.items()}
+        return {key: outline.shape for key, outline in self.outlines.items()}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        for key in self.holders:
-            value = self.moved(key, self.own(key), 0)
+        for key in self.outlines:
+            value = self.brought(key, 0)
             if dist.get_rank() == 0:
                 yield key, value
             del value  # Before the next one arrives.
-        self.check()  # Also since replicas may be reading this rank's part until now.
+        self.check()
 
     @torch.no_grad()
-    def own(self, key: str) -> Any:
-        """This rank's value, with FSDP2 and tensor parallelism undone. Collective."""
-        value: Any = self.local.get(key) if key in self._own_stage else None
-        if isinstance(value, ShardedTensor):
-            with self._deferring_errors():
-                if id(value) not in self._experts:  # A quantiser's scales.
-                    return value.full_tensor()
-                return part_under(value.memory, self._experts[id(value)])
-            return None
+    def brought(self, key: str, to: int, rows: range | None = None) -> Any:
+        """Gives rank `to` a CPU copy of a value, or of some of its rows. Collective."""
+        me, (stage, shape, dtype, holders) = dist.get_rank(), self.outlines[key]
+        value: Any = self._values.get(key) if me in stage else None
         if isinstance(value, DTensor):
             on_device: Any = value.to(value.device_mesh.device_type)  # If offloaded.
-            return on_device.full_tensor()
-        return value
+            value = on_device.full_tensor()
+        # Any rank of the stage can read a sharded tensor. Buffers may differ between ranks.
+        reader, copy = to if holders and to in stage else stage[0], None
+        if me == reader:
+            try:
+                copy = on_cpu(value[rows.start : rows.stop] if rows else value, at_once=True)
+            except Exception as error:  # Such as a lack of memory. Its peer must not wait.
+                self._error = self._error or error
+        if reader == to or me not in (reader, to):
+            return copy
 
-    @torch.no_grad()
-    def moved(self, key: str, own: Any, to: int, only: int | None = None) -> Any:
-        """Gives rank `to` a CPU copy of the whole value, or of the part that rank `only` has."""
-        me, holders = dist.get_rank(), self.holders[key]
-        if only is not None:
-            holders = {only: holders[only]._replace(shard=None)}
-        if me == to:
-            return self._assemble(own, holders)
-        if me in holders and holders[me].dtype is None:
-            dist.send_object_list([own], to, group=self.layout.world)
-        elif me in holders and 0 not in holders[me].shape:
-            data = None
-            with self._deferring_errors():
-                data = own.detach().cpu().contiguous()
-            if data is None:
-                data = torch.empty(holders[me].shape, dtype=holders[me].dtype, device="cpu")
-            dist.send(as_bytes(data), to, group=self.layout.world)
-        return None
-
-    @contextlib.contextmanager
-    def _deferring_errors(self) -> Iterator[None]:
-        """A rank that runs out of memory must finish its transfers, or its peers would wait."""
-        try:
-            yield
-        except Exception as error:
-            self._error = self._error or error
+        peer, box = reader if me == to else to, [copy]
+        if dtype is None:
+            move: Any = dist.recv_object_list if me == to else dist.send_object_list
+            move(box, peer, self.layout.world)
+            return box[0]
+        if copy is None:
+            copy = torch.empty(
+                (len(rows), *shape[1:]) if rows else shape, dtype=dtype, device="cpu"
+            )
+        if copy.numel():
+            (dist.recv if me == to else dist.send)(as_bytes(copy), peer, self.layout.world)
+        return copy
 
     def check(self) -> None:
-        """Raises on every rank if `own` or `moved` has failed on any. Collective."""
+        """Raises on every rank if `brought` has failed on any. Until then, none may write."""
         error, self._error = self._error, None
-        with self.layout.failing_together("collecting the model's weights"):
+        with self.layout.failing_together(_WHERE):
             if error is not None:
                 raise error
 
-    def _assemble(self, own: Any, holders: dict[int, _Part]) -> Any:
-        whole = None
-        for rank, part in holders.items():
-            value: Any = None if rank == dist.get_rank() else self._receive(rank, part)
-            with self._deferring_errors():
-                value = on_cpu(own) if rank == dist.get_rank() else value
-            if part.shard is None or part.shard.full_shape is None:
-                return value
-            with self._deferring_errors():
-                if whole is None:
-                    whole = value.new_empty(part.shard.full_shape)
-                part.shard.by_expert(whole)[list(part.shard.experts)] = part.shard.by_expert(value)
-        return whole
 
-    def _receive(self, rank: int, part: _Part) -> Any:
-        if part.dtype is None:
-            box = [None]
-            dist.recv_object_list(box, rank, group=self.layout.world)
-            return box[0]
-        value = torch.empty(part.shape, dtype=part.dtype, device="cpu")
-        if value.numel():
-            dist.recv(as_bytes(value), rank, group=self.layout.world)
-        return value
+def _is_sharded_weight(value: Any) -> bool:
+    return isinstance(value, ShardedTensor) and isinstance(value, nn.Parameter)
 
 
-def on_cpu(value: Any) -> Any:
-    """A whole copy. One rank can make it alone."""
+def _named(tensor: ShardedTensor, key: str) -> ShardedTensor:
+    """The same memory under a stamp of its own, since `to_local` may have filled a twin."""
+    old = tensor.memory
+    memory = Memory(old.stored, old.shape, old.partition, stamp_of((old.stamp, key)))
+    return ShardedTensor(memory, tensor.window)
+
+
+def on_cpu(value: Any, *, at_once: bool = False) -> Any:
+    """A whole copy. One rank can make it alone. `at_once` is as for `wholes`."""
     if isinstance(value, ShardedTensor):
-        return wholes([(value.memory, value.window)], torch.device("cpu"))[0]
+        return wholes([(value.memory, value.window)], torch.device("cpu"), at_once=at_once)[0]
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

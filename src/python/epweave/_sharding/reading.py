@@ -32,6 +32,7 @@ _CAUSES = {
         "has several tensors that were made in that way and then filled through to_local()",
         "Read it on every rank, or fill them with copy_",
     ),
+    Status.FULL: ("is out of memory, and cannot copy its part", "Free some, and try again"),
     Status.NEVER: (
         "never made the same value",
         "Make the same changes to the experts' weights and gradients on every rank: load the "
@@ -229,7 +230,7 @@ def _awaited(
                 return value.repeated(holder, status)
             except _Missing as missing:
                 status = missing.status
-        running = running if status in (Status.NEVER, Status.OVERWRITTEN) else now
+        running = running if status in _CAUSES else now
         is_late = not is_patient or (timeout and now - start > timeout.total_seconds())
         if now - start > LOG_AFTER and not has_logged:
             where, in_collective = store.server.whereabouts([rank])[rank]

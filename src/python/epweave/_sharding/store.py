@@ -46,6 +46,7 @@ class Status(enum.IntEnum):
     NEVER = 4  # It lacks the value, and is waiting for the others.
     AMBIGUOUS = 5
     BUSY = 6  # It lacks the value, and is in an earlier read, so it is probably just behind.
+    FULL = 7  # It could not make the copy.
 
 
 class Memory:
@@ -283,8 +284,8 @@ class Store:
                 self._is_away |= time.monotonic() > deadline
                 try:
                     answer = self._answer(request.peer, query)
-                except RuntimeError:  # Out of memory, say. The peer asks again.
-                    answer = Status.UNKNOWN, None
+                except (RuntimeError, MemoryError):
+                    answer = Status.FULL, None
                 if answer is None:
                     self._waiting.append((request, query, deadline))
                 else:
