@@ -35,6 +35,7 @@ class ShardedTensor(Tensor):
     dispatch: ClassVar[Callable[..., Any]]
     intercept: ClassVar[Callable[[Any], Callable[..., Any] | None]]
     local_part: ClassVar[Callable[[ShardedTensor], Tensor]]
+    on_alias: ClassVar[Callable[[Memory, Tensor], None]]
     on_new_optimizer: ClassVar[Callable[[Any], None] | None] = None
 
     @staticmethod
@@ -147,9 +148,9 @@ class ShardedTensor(Tensor):
                 "Resize the experts before calling parallelize",
             )
         self.memory.check_may_change()
-        if not isinstance(new, ShardedTensor):
-            Copy.watch(partition.store, id(self), subclass.base_of(new))
         self.rebind(held_as(new, partition))
+        if not isinstance(new, ShardedTensor):
+            type(self).on_alias(self.memory, new)
 
     def rebind(self, new: ShardedTensor) -> None:
         """Stays the same object to autograd and optimizers, and shares the memory of `new`."""
@@ -277,31 +278,19 @@ def is_packed(tensor: Tensor) -> bool:
 
 
 class Copy:
-    """A plain tensor that would share memory with a sharded one, if that were plain.
+    """The whole of a sharded tensor, for code that asks for its address.
 
     A write to it reaches no rank's part, so it is an error when it is found.
     """
 
-    def __init__(self, store: Store, tensor: Tensor, *, weak: bool = False) -> None:
-        self._store, self._stamp = store, stamp_of(tensor)
-        self._tensor: Any = weakref.ref(tensor) if weak else lambda: tensor
-
-    @classmethod
-    def watch(cls, store: Store, key: int, tensor: Tensor) -> None:
-        if (earlier := store.copies.get(key)) is not None:
-            earlier._tensor = lambda: None  # What was written to it has arrived now.
-        store.copies[key] = cls(store, tensor, weak=True)
-
-    @property
-    def tensor(self) -> Any:
-        return self._tensor()
+    def __init__(self, store: Store, tensor: Tensor) -> None:
+        self.tensor, self._store, self._stamp = tensor, store, stamp_of(tensor)
 
     def __del__(self) -> None:
-        if (tensor := self.tensor) is not None and stamp_of(tensor) != self._stamp:
+        if stamp_of(self.tensor) != self._stamp:
             self._store.fault = refusal(
-                f"a sharded tensor of the shape {tuple(tensor.shape)}",
-                "it was written to through its address, or through a tensor that was assigned to "
-                "its `.data`, and no rank has that memory",
+                f"a sharded tensor of the shape {tuple(self.tensor.shape)}",
+                "it was written to through its address, and no rank has that memory",
                 "Write to it with torch operations, such as copy_",
             )
 

@@ -16,6 +16,7 @@ from .._compat.training import gradient_hooks
 from .._errors import refusal
 from .._parallel_model import GRADIENTS, ParallelModel, shared_parameters
 from .._sharding import foreach
+from .._sharding.aliases import update_aliases
 from .._sharding.tensor import ShardedTensor
 from . import experts
 from .averaging import mark_reduced, unmark
@@ -85,6 +86,7 @@ class GradientSync:
     def install(cls, model: nn.Module) -> None:
         sync = vars(model)[GRADIENTS] = cls(model)
         model.register_forward_pre_hook(sync._before_forward)
+        model.register_state_dict_pre_hook(update_aliases)
         # Wrappers such as PEFT's call `forward` itself, and pass the model's hooks by.
         boundaries = filter(None, (vars(module).get("_ep_boundary") for module in model.modules()))
         for boundary in itertools.islice(boundaries, 1):
@@ -115,6 +117,8 @@ class GradientSync:
 
     def note_backward(self) -> None:
         is_first = at_end_of_backward(self._number, Work(self._finish, self._abandon))
+        if is_first:
+            update_aliases()
         if is_first and self.fsdp is not None:
             self.fsdp.before_backward()
 
@@ -131,11 +135,14 @@ class GradientSync:
     @torch.compiler.disable
     def _before_forward(self, *_: Any) -> None:
         self._in_forward = True
+        update_aliases()
         if torch.is_grad_enabled():
             self._prepare()
 
     def _before_first_block(self) -> None:
         was_told, self._in_forward = self._in_forward, False
+        if not was_told and not is_in_backward():
+            update_aliases()
         # Reentrant checkpointing turns gradients off here.
         if not was_told and (self.model.training or torch.is_grad_enabled()):
             self._prepare()
@@ -168,8 +175,11 @@ class GradientSync:
         has_exchanged, self._has_exchanged = self._has_exchanged, False
         if has_exchanged and self.fsdp is None and (self.deferred or self._ddp.defers):
             finish_in_the_group(self.model, self.layout)
-        if self._ddp.defers:
-            return
+        if not self._ddp.defers:
+            self._reduce()
+        update_aliases()
+
+    def _reduce(self) -> None:
         by_ddp, is_done = self._ddp.note_backward()
         if not self.deferred:
             reduce_what_is_left(

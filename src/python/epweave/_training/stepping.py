@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._compat.subclass import add_innermost_step_hooks
 from .._compat.torch import is_in_backward, norms_of, without_subclass_functions
@@ -19,6 +23,7 @@ from .._parallel_model import REPLACED, shared_parameters
 from .._ranks.channel import different_weights
 from .._ranks.replicas import checksums, gather_objects
 from .._sharding import agreement
+from .._sharding.aliases import update_aliases
 from .._sharding.stamps import stamp_of
 from .._sharding.store import Store, early_step
 from .._sharding.tensor import ShardedTensor
@@ -44,6 +49,7 @@ _running: list[_Step] = []  # Optimizers may call each other.
 @functools.cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
+    register_optimizer_step_post_hook(update_aliases)
     ShardedTensor.on_new_optimizer = staticmethod(_follow)
     GradientSync.before_forward.append(_forget_failed_steps)
 
@@ -69,6 +75,7 @@ def _forget_failed_steps() -> None:
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     if _running and _running[-1].local is not None:  # That one calls no other, so it has failed.
         _forget_failed_steps()
+    update_aliases()
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     syncs = _running[-1].syncs if _running else GradientSync.holding(held)
     _check_not_replaced(optimizer)
