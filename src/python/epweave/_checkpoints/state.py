@@ -110,11 +110,11 @@ class WholeState:
             value = on_device.full_tensor()
         # Any rank of the stage can read a sharded tensor. Buffers may differ between ranks.
         reader, copy = to if holders and to in stage else stage[0], None
-        if me == reader:
+        if me == reader and self._error is None:
             try:
                 copy = on_cpu(value[rows.start : rows.stop] if rows else value, at_once=True)
             except Exception as error:  # Such as a lack of memory. Its peer must not wait.
-                self._error = self._error or error
+                self._error = error
         if reader == to or me not in (reader, to):
             return copy
 

@@ -228,7 +228,8 @@ def run_rank(
             trial.backward(outputs)
             reduce_gradients(model)
         gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters()}
-        expected, wanted = run.outputs[rank], _local_gradients(model, run.gradients or {})
+        expected = run.outputs[rank]
+        wanted = {f"{name}.grad": gradient for name, gradient in (run.gradients or {}).items()}
         if check == BFLOAT16:
             yield _compare_typical(run.mode, outputs, expected)
         elif check:
@@ -262,11 +263,6 @@ def run_rank(
 
 def _leave_last_rank_idle(found: FoundSet, size: int) -> Placement:
     return Placement(Placement.even(found.weights.runs, size - 1).owners, size)
-
-
-def _local_gradients(model: nn.Module, whole: Tensors) -> Tensors:
-    """The part of each of one process's gradients that this rank should have."""
-    return {f"{name}.grad": whole[name] for name, _ in model.named_parameters()}
 
 
 def _compare(check: str, mode: str, got: Tensors, wanted: Tensors, tolerance: float) -> Comparison:

@@ -1,1 +1,1 @@
-"""Tests a copy of the user's experts for what sharding relies on, and watches their real calls."""
+"""Decides whether dispatch is safe, from the experts' source and from trials of a copy."""

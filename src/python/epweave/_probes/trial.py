@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from .._compat.transformers import copies_weights_for_each_row, use_eager_expert
 from .._ranks.placement import Placement
 from .._routing import through_slices
 from .._routing.noise import Noise
-from .._routing.signature import Arguments, CallSignature, UnsupportedCallError
+from .._routing.signature import Arguments, CallSignature, UnsupportedCallError, args_and_kwargs
 from .._sharding.stacked_weights import StackedWeights
 from .comparing import LOUDER, close, gradients_close, gradients_of, roughly_close, unmoved
 from .probe_modules import bare_copy
@@ -37,8 +36,15 @@ class TrialCopy:
             use_eager_experts(self.module)
 
     def __call__(self, call: Arguments) -> Tensor:
+        tensors = [v for v in call.values() if isinstance(v, Tensor) and not v.is_inference()]
+        versions, (args, kwargs) = [*map(version_of, tensors)], args_and_kwargs(call)
         with self.weights.recounted(self.module, self.experts):
-            return checked_call(lambda args, kwargs: self.module.forward(*args, **kwargs), call)
+            result = self.module.forward(*args, **kwargs)
+        if not isinstance(result, Tensor):
+            raise UnsupportedCallError(f"it returns a {type(result).__name__}, not a tensor")
+        if versions != [*map(version_of, tensors)]:
+            raise UnsupportedCallError("it changes its input in place")
+        return result
 
 
 class Trial:
@@ -161,16 +167,3 @@ def _split_at(count: int, starts: Sequence[int]) -> Placement:
     """Offsets of one and of a half expose anything that depends on an expert's number."""
     owners = tuple(sum(start <= expert for start in set(starts)) for expert in range(count))
     return Placement(owners, owners[-1] + 1)
-
-
-def checked_call(function: Any, call: Arguments) -> Tensor:
-    """Calls `function(args, kwargs)`, which must return a tensor and leave its inputs alone."""
-    tensors = [v for v in call.values() if isinstance(v, Tensor) and not v.is_inference()]
-    versions = [version_of(tensor) for tensor in tensors]
-    args = [call[key] for key in sorted(key for key in call if isinstance(key, int))]
-    result = function(args, {key: value for key, value in call.items() if isinstance(key, str)})
-    if not isinstance(result, Tensor):
-        raise UnsupportedCallError(f"it returns a {type(result).__name__}, not a tensor")
-    if versions != [version_of(tensor) for tensor in tensors]:
-        raise UnsupportedCallError("it changes its input in place")
-    return result

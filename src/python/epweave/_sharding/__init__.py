@@ -1,1 +1,1 @@
-"""Each rank's part of the experts' weights. Nothing here communicates."""
+"""Tensors that look whole and hold one rank's part, and which weights belong to which expert."""

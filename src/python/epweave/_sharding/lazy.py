@@ -43,5 +43,9 @@ def _computing(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.computed(), name)(*args)
 
 
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "neg", "matmul"):
+_OPERATORS = """
+    abs add eq floordiv ge gt le lt matmul mod mul ne neg pow radd rmatmul rmul rpow rsub rtruediv
+    sub truediv
+"""
+for _name in _OPERATORS.split():
     setattr(Lazy, f"__{_name}__", _computing(f"__{_name}__"))
