@@ -24,9 +24,12 @@ with contextlib.suppress(AttributeError, OSError):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Each idle gloo group wakes 100 times a second, so ranks end with their folder's tests."""
-    if nextitem is not None and nextitem.path.parent != item.path.parent:
-        ranks.end_all()
+    """Each idle gloo group wakes 100 times a second, so ranks end with their file's tests."""
+    for each in ranks.running() if nextitem is not None else ():
+        if nextitem.path.parent != item.path.parent:
+            each.close()
+        elif nextitem.path != item.path:
+            each.restart()
 
 
 @pytest.fixture(scope="session")

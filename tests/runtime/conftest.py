@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from ranks import Ranks
 
+_PRELOAD = ["pytest", "parity", "epweave._checkpoints.loading", "torch.distributed.checkpoint"]
+
 
 @pytest.fixture(scope="session")
 def rewritten_fixtures(repository, binary, tmp_path_factory):
@@ -25,13 +27,13 @@ def rank_path():
 
 @pytest.fixture(scope="session")
 def two_ranks(rank_path):
-    with Ranks(2, rank_path, preload=["pytest", "parity"]) as ranks:
+    with Ranks(2, rank_path, preload=_PRELOAD) as ranks:
         yield ranks
 
 
 @pytest.fixture(scope="session")
 def four_ranks(rank_path):
-    with Ranks(4, rank_path, preload=["pytest", "parity", "many_machines"]) as ranks:
+    with Ranks(4, rank_path, preload=[*_PRELOAD, "many_machines"]) as ranks:
         yield ranks
 
 

@@ -7,14 +7,17 @@
         two_ranks.run(_on_each_rank, 2)
 
 Arguments and results are pickled. After a failure the ranks may be out of step, so they are
-replaced; `restart()` does the same for a test that breaks its group on purpose.
+replaced; `restart()` does the same for a test that breaks its group on purpose. That is quick,
+since ranks are forked from a launcher that has made the imports.
 """
 
+import contextlib
 import gc
 import importlib
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -38,13 +41,13 @@ class Ranks:
         self.size = size
         self._path = [str(folder) for folder in (*path, Path(__file__).parent)]
         self._preload = list(preload)
-        self._launcher = None
+        self._launcher = self._pipes = None
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.restart()
+        self.close()
 
     def run(self, function, *args, seconds=180, grace=3, **kwargs):
         """Calls `function` on every rank and returns the results by rank.
@@ -75,41 +78,53 @@ class Ranks:
         return [results[rank] for rank in range(self.size)]
 
     def start(self):
-        if self._launcher is not None:
-            return
-        self._folder = tempfile.TemporaryDirectory(prefix="epweave-ranks-")
-        self._pipes, theirs = zip(*(Pipe() for _ in range(self.size)), strict=True)
-        handles = [pipe.fileno() for pipe in theirs]
+        if self._launcher is None or self._launcher.poll() is not None:
+            self._start_launcher()
+        if self._pipes is None:
+            self._folder = tempfile.TemporaryDirectory(prefix="epweave-ranks-")
+            self._pipes, theirs = zip(*(Pipe() for _ in range(self.size)), strict=True)
+            handles = [pipe.fileno() for pipe in theirs]
+            socket.send_fds(self._control, [os.fsencode(self._folder.name)], handles)
+            for pipe in theirs:
+                pipe.close()
+
+    def _start_launcher(self):
         path = os.pathsep.join(filter(None, [*self._path, os.environ.get("PYTHONPATH")]))
         settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-        self._launcher = subprocess.Popen(
-            [sys.executable, __file__, self._folder.name, ",".join(self._preload)]
-            + [str(handle) for handle in handles],
-            env={**os.environ, **settings, "PYTHONPATH": path},
-            stdin=subprocess.DEVNULL,
-            pass_fds=handles,
-            start_new_session=True,
-        )
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._launcher = subprocess.Popen(
+                [sys.executable, __file__, str(theirs.fileno()), *self._preload],
+                env={**os.environ, **settings, "PYTHONPATH": path},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
         _running.add(self)
-        for pipe in theirs:
-            pipe.close()
 
     def restart(self):
         """Ends the ranks. The next `run` starts new ones."""
-        if self._launcher is None:
-            return
-        os.killpg(self._launcher.pid, signal.SIGKILL)
-        self._launcher.wait()
-        self._launcher = None
-        _running.remove(self)
-        for pipe in self._pipes:
-            pipe.close()
-        self._folder.cleanup()
+        if self._pipes is not None:
+            with contextlib.suppress(OSError, ValueError):  # The launcher has failed to import.
+                os.killpg(int(self._control.recv(32)), signal.SIGKILL)
+            for pipe in self._pipes:
+                pipe.close()
+            self._pipes = None
+            self._folder.cleanup()
+
+    def close(self):
+        """Ends the launcher too."""
+        self.restart()
+        if self._launcher is not None:
+            self._launcher.kill()
+            self._launcher.wait()
+            self._control.close()
+            self._launcher = None
+            _running.remove(self)
 
 
-def end_all():
-    for ranks in list(_running):
-        ranks.restart()
+def running():
+    return list(_running)
 
 
 def _serve(folder, rank, size, pipe):
@@ -135,13 +150,28 @@ def _serve(folder, rank, size, pipe):
         pipe.send_bytes(answer)
 
 
-def _launch(folder, preload, *handles):
+def _launch(handle, *preload):
     gc.disable()
-    for name in ["torch", "torch._dynamo", *filter(None, preload.split(","))]:
+    for name in ["torch", "torch._dynamo", *preload]:
         importlib.import_module(name)
     gc.freeze()  # Or every collection on every rank would walk all that was imported.
     gc.enable()
-    pipes = [Connection(int(handle)) for handle in handles]
+    control = socket.socket(fileno=int(handle))
+    while (request := socket.recv_fds(control, 4096, 64))[0]:
+        folder, pipes = os.fsdecode(request[0]), [Connection(each) for each in request[1]]
+        with contextlib.suppress(ChildProcessError):
+            os.wait()  # Only now, so that its number was not reused before it was killed.
+        if os.fork() == 0:
+            _lead(control, folder, pipes)
+        for pipe in pipes:
+            pipe.close()
+
+
+def _lead(control, folder, pipes):
+    """The ranks and their children are one process group, so that one signal ends them all."""
+    os.setsid()
+    control.send(str(os.getpid()).encode())
+    control.close()
     for rank, pipe in enumerate(pipes):
         if os.fork() == 0:
             for later in pipes[rank + 1 :]:
@@ -151,6 +181,7 @@ def _launch(folder, preload, *handles):
         pipe.close()
     for _ in pipes:
         os.wait()
+    os._exit(0)
 
 
 if __name__ == "__main__":
