@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from meshes import plan_for, simple
-from test_checkpoints import assert_stored, refused
+from test_checkpoints import assert_stored, refused, write
 from test_training import each_kind
 
 import epweave
+from epweave._checkpoints.loading import load_into
 from epweave._checkpoints.tensor_files import Draft
 from epweave._ranks.layout import Layout
 
@@ -110,6 +111,11 @@ def _changed_by_one_rank(source, kind, folder):
         with refused(match="have made different changes"):
             epweave.save_pretrained(model, folder)
         assert not os.listdir(folder)
+        dist.barrier()
+        write(reference.state_dict(), folder)
+        load_into(model, folder)  # Which is the remedy.
+        epweave.save_pretrained(model, folder / "again")
+        assert_stored(folder / "again", reference.state_dict())
 
 
 @each_kind

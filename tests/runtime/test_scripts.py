@@ -230,10 +230,6 @@ def an_optimizer_on_a_flat_buffer(run):
     for parameter in (parameters := list(model.parameters())):
         parameter.grad = torch.zeros_like(parameter)
     flat = nn.Parameter(_flattened(parameters))
-    for parameter, part in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
-        parameter.data = part.data.view_as(parameter)
     flat.grad = _flattened([parameter.grad for parameter in parameters])
     model, optimizer = run.wrap(model), torch.optim.SGD([flat], 0.1, momentum=0.9)
     for step in range(3):

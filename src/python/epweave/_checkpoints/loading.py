@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from .._compat.transformers import is_model, is_model_class
 from .._compat.versions import check_versions
 from .._errors import refusal
-from .._parallel_model import unwrapped
+from .._parallel_model import ParallelModel, unwrapped
 from .._ranks.layout import Layout
 from .._ranks.replicas import copy_from_first_rank, open_host_group
 from .._setup.base_values import note_base_values
@@ -32,7 +32,7 @@ from .empty_model import EmptyModel, parameters_on_meta
 from .notices import listed
 from .quantized import QuantizedExperts, quantize_dense
 from .reading import Reader
-from .state import WholeState
+from .state import local_state
 from .tensor_files import TensorFiles
 
 _WHERE = "from_pretrained"
@@ -119,16 +119,18 @@ def from_pretrained(
 def load_into(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Fills a parallel model's own tensors from what `save_pretrained` wrote. Collective."""
     model = unwrapped(model)
-    whole = WholeState(model)
-    state = {key: value for key, value in whole.local.items() if isinstance(value, Tensor)}
-    with whole.layout.failing_together("load_into"):
-        reader = Reader(model, TensorFiles(Path(folder)), os.fspath(folder), whole.shapes())
+    parallel = ParallelModel.of(model)
+    parallel.adopt()
+    state = {key: value for key, value in local_state(model).items() if isinstance(value, Tensor)}
+    layout, shapes = parallel.layout, {key: tuple(value.shape) for key, value in state.items()}
+    with layout.failing_together("load_into"):
+        reader = Reader(model, TensorFiles(Path(folder)), os.fspath(folder), shapes)
         stored = {id(state[key]) for key in state if key in reader.stored}
         skipped = pretrained.keys_not_saved(model, state) if is_model(model) else ()
         if keys := [k for k, t in state.items() if id(t) not in stored and k not in skipped]:
             raise reader.misfit(f"it lacks {listed(keys)}")
-    reader.check_unused(whole.layout)
-    with whole.layout.failing_together("load_into"):
+    reader.check_unused(layout)
+    with layout.failing_together("load_into"):
         reader.read(state, progress=False)
 
 

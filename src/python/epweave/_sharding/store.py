@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.torch import is_out_of_memory
 from .._compat.training import backward_pass_id
 from .._errors import ExpertParallelError, refusal
 from .._ranks.layout import Layout
@@ -46,7 +47,7 @@ class Status(enum.IntEnum):
     NEVER = 4  # It lacks the value, and is waiting for the others.
     AMBIGUOUS = 5
     BUSY = 6  # It lacks the value, and is in an earlier read, so it is probably just behind.
-    FULL = 7  # It could not make the copy.
+    FULL = 7  # It has no room for the copy.
 
 
 class Memory:
@@ -284,8 +285,8 @@ class Store:
                 self._is_away |= time.monotonic() > deadline
                 try:
                     answer = self._answer(request.peer, query)
-                except (RuntimeError, MemoryError):
-                    answer = Status.FULL, None
+                except (RuntimeError, MemoryError) as error:
+                    answer = Status.FULL if is_out_of_memory(error) else Status.UNKNOWN, None
                 if answer is None:
                     self._waiting.append((request, query, deadline))
                 else:
