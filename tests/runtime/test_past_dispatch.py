@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from scripts import compare, experts, rank
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from training_loops import pair
 
 
 def sent(weight):
@@ -60,6 +61,16 @@ def _compare(folder, name, temporary):
 @pytest.mark.parametrize("name", CALLS)
 def test_with_and_without_the_line(two_ranks, rewritten_fixtures, tmp_path, name):
     two_ranks.run(_compare, rewritten_fixtures, name, tmp_path)
+
+
+def _asked_for_its_address(folder):
+    model, _ = pair(folder, "stacked")
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.from_dlpack(torch.utils.dlpack.to_dlpack(experts(model)[0].detach())).sum()
+
+
+def test_native_code_gets_an_error_in_place_of_a_null_pointer(two_ranks, rewritten_fixtures):
+    two_ranks.run(_asked_for_its_address, rewritten_fixtures)
 
 
 def remade(run):

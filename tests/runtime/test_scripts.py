@@ -216,51 +216,6 @@ def assigning_to_plain_tensors(run):
     return weights(train(plain, sgd(plain)))
 
 
-def _flattened(tensors):
-    """Makes them views of one buffer, and gives that."""
-    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
-    for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-        tensor.data = part.view_as(tensor)
-    return flat
-
-
-@script
-def an_optimizer_on_a_flat_buffer(run):
-    model = run.model()
-    for parameter in (parameters := list(model.parameters())):
-        parameter.grad = torch.zeros_like(parameter)
-    flat = nn.Parameter(_flattened(parameters))
-    flat.grad = _flattened([parameter.grad for parameter in parameters])
-    model, optimizer = run.wrap(model), torch.optim.SGD([flat], 0.1, momentum=0.9)
-    for step in range(3):
-        result = loss(model, step)
-        optimizer.zero_grad(set_to_none=False)
-        result.backward()
-        nn.utils.clip_grad_norm_([flat], 0.05)
-        optimizer.step()
-    return weights(model), flat
-
-
-@script
-def a_flat_buffer_that_is_read_and_written(run):
-    model = run.model()
-    flat, norms = _flattened(experts(model)), []
-    train(run.wrap(model), sgd(model), before_step=lambda: norms.append(flat.norm()))
-    flat.mul_(0.5)
-    with torch.no_grad():
-        output = model(batch(9))
-    flat.add_(0.1)
-    return norms, output, weights(model)
-
-
-@script
-def a_vector_that_was_given_to_the_parameters(run):
-    model = run.model()
-    vector = 0.9 * nn.utils.parameters_to_vector(model.parameters()).detach()
-    nn.utils.vector_to_parameters(vector, model.parameters())
-    return weights(train(run.wrap(model), sgd(model))), vector
-
-
 @script
 def initialised_afterwards(run):
     model = run.model()

@@ -153,30 +153,6 @@ def test_taking_an_expert_away_is_refused(two_ranks, rewritten_fixtures, kind):
     two_ranks.run(_one_fewer, rewritten_fixtures, kind)
 
 
-def _sharing_memory(folder):
-    model, reference = pair(folder, "stacked")
-    with refused(match="Assign its `full_tensor"):
-        reference.layers[0].moe.experts.up.data = model.layers[0].moe.experts.up.data
-
-
-def _written_on_both_sides(folder):
-    model, _ = pair(folder, "stacked")
-    weight = model.layers[0].moe.experts.up
-    weight.data = buffer = torch.ones(weight.shape)
-    buffer.mul_(2)
-    weight.data.add_(1)
-    with refused(match="both it and the tensor that was assigned"):
-        own_loss(model)
-
-
-def test_a_weight_and_its_buffer_cannot_both_be_written(two_ranks, rewritten_fixtures):
-    two_ranks.run(_written_on_both_sides, rewritten_fixtures)
-
-
-def test_a_plain_tensor_cannot_share_a_weights_memory(two_ranks, rewritten_fixtures):
-    two_ranks.run(_sharing_memory, rewritten_fixtures)
-
-
 def _traced(folder):
     model, _ = pair(folder, "listed")
     with torch.no_grad(), refused(match="Trace a model that is not parallel"):

@@ -45,7 +45,10 @@ def schema_of(operator: Any) -> tuple[str, list[SchemaArgument]]:
 def make_wrapper(cls: type, size: Any, stride: Any, offset: Any, like: Any) -> Any:
     """Has no memory of its own, and the dtype and device of `like`."""
     make: Any = Tensor._make_wrapper_subclass
-    return make(cls, size, stride, offset, dtype=like.dtype, device=like.device)
+    wrapper = make(cls, size, stride, offset, dtype=like.dtype, device=like.device)
+    # Native code that goes past dispatch would otherwise crash on a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
 
 
 @defined_in("torch._C")
@@ -92,11 +95,11 @@ def before_data_is_set(hook: Callable[[Tensor, Tensor], None]) -> object:
 
 
 @defined_in("torch._C")
-def give_memory(wrapper: Tensor, whole: Tensor) -> None:
+def give_memory(wrapper: Tensor, plain: Tensor) -> None:
     """Only code that goes past the wrapper's dispatch will find it."""
     with without_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         geometry = int(wrapper.storage_offset()), wrapper.shape, wrapper.stride()
-        wrapper.set_(whole.untyped_storage(), *geometry)
+        wrapper.set_(plain.untyped_storage(), *geometry)
 
 
 @defined_in("torch.optim.optimizer", "torch.utils._foreach_utils")
@@ -112,6 +115,12 @@ def allow_foreach(cls: Any) -> None:
 def users_of(tensor: Any) -> tuple[int, int]:
     """How many references there are to it, and to its memory."""
     return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+@defined_in("torch._C", "torch.utils")
+def has_tensors(storage: Any) -> bool:
+    """The Python object is itself one of its users."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1
 
 
 @defined_in("torch._C")

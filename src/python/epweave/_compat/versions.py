@@ -44,6 +44,7 @@ NEEDED = {
         "_C._disabled_torch_function_impl",
         "_C._has_storage",
         "_C._is_fwd_grad_enabled",
+        "_C._set_throw_on_mutable_data_ptr",
         "_C._storage_Use_Count",
         "_C._swap_tensor_impl",
         "_dynamo.eval_frame.OptimizedModule",

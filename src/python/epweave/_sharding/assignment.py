@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._compat import subclass
 from .._errors import refusal
-from .reading import wholes
+from .aliases import shared_whole
+from .partition import Window
 from .tensor import ShardedTensor
 
 
@@ -23,10 +24,12 @@ def _give_it_the_whole(target: Tensor, source: Tensor) -> None:
         return
     blocks = source.memory.partition.store.layout.channel.sets.values()
     weights = (weight for each in blocks for weight in each.weights.module.parameters())
-    if any(getattr(weight, "memory", None) is source.memory for weight in weights):
+    is_weight = any(getattr(weight, "memory", None) is source.memory for weight in weights)
+    plain = None if is_weight else shared_whole(source.memory, source.window)
+    if plain is None or Window.of(plain) != Window.of(source):  # It lies in a flat buffer.
         raise refusal(
-            f"an expert's weight of the shape {tuple(source.shape)}",
+            f"an expert's tensor of the shape {tuple(source.shape)}",
             "a plain tensor is to share its memory through `.data`, and no rank has all of that",
             "Assign its `full_tensor()`, which is a copy, or share the parameter itself",
         )
-    subclass.give_memory(source, wholes([(source.memory, None)])[0])
+    subclass.give_memory(source, plain)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._compat import subclass
 from .._compat.torch import is_in_backward
 from .._errors import refusal
-from . import collectives, foreach
+from . import aliases, collectives, foreach
 from .execution import (
     Args,
     Kwargs,
@@ -43,7 +43,12 @@ _BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 def dispatch(function: Any, args: Args, kwargs: Kwargs) -> Any:
     rule, operator = _rule_for(function)
-    return rule(operator, args, kwargs)
+    if not aliases.Buffer.known or rule is _view:
+        return rule(operator, args, kwargs)
+    aliases.refresh_all(operands_in(args, kwargs))
+    result = rule(operator, args, kwargs)
+    aliases.refresh_all(operator.targets(args, kwargs))
+    return result
 
 
 @functools.cache
@@ -90,7 +95,7 @@ def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     base = torch.empty(memory.shape, dtype=source.dtype, device="meta")
     out = operator.function(Window.of(source).on(base), *args[1:], **kwargs)
     if isinstance(out, Tensor) and (out.dtype != base.dtype or out.is_conj() or out.is_neg()):
-        return operator.function(source.lent_copy(source.device), *args[1:], **kwargs)
+        return operator.function(aliases.shared_whole(memory, source.window), *args[1:], **kwargs)
 
     def wrapped(view: Tensor) -> Tensor:
         window = Window.of(view)

@@ -125,6 +125,7 @@ def _wholes(
 ) -> list[Tensor]:
     plans = []
     for memory, wanted in tensors:
+        memory.refresh()
         view = wanted and view_of(memory.partition, memory.shape, wanted)
         value = Value.of(memory, wanted if view else None)
         partition = view.partition if view else memory.partition

@@ -54,8 +54,8 @@ class Memory:
     """What a sharded tensor and its views share: this rank's part, contiguous, and its stamp."""
 
     __slots__ = (
-        *("__weakref__", "arrived_in", "depth", "is_mean", "is_pending", "offers", "partition"),
-        *("pointed", "recipe", "shape", "sides", "stamp", "stored"),
+        *("__weakref__", "arrived_in", "buffer", "depth", "is_mean", "is_pending", "offers"),
+        *("partition", "pointed", "recipe", "shape", "sides", "stamp", "stored"),
     )
 
     def __init__(
@@ -67,6 +67,7 @@ class Memory:
         self.depth = 0  # Of the recipe.
         self.offers: list[Offer] | None = None
         self.pointed: Any = None  # A weak reference to a whole copy, whose address was asked for.
+        self.buffer: Any = None  # Plain memory that it is kept equal to. See `aliases.py`.
         self.arrived_in: int | None = None  # Of a weight: the last pass that gave it a gradient.
         # Of a gradient. See `_training/experts.py`.
         self.is_mean = self.is_pending = False
@@ -82,6 +83,11 @@ class Memory:
     @local.setter
     def local(self, part: Tensor) -> None:
         self.stored = part
+
+    def refresh(self) -> None:
+        """Before it is used, and after it is written."""
+        if self.buffer is not None:
+            self.buffer.refresh(self)
 
     def unpack(self) -> None:
         """Before a write, which could not be kept in a quantised part."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._compat import subclass
 from .._compat.torch import without_subclass_functions
 from .._errors import refusal
-from . import chunks
+from . import aliases, chunks
 from .packed import Packed
 from .partition import Partition, Window, view_of
 from .reading import Value, wholes
@@ -35,7 +35,6 @@ class ShardedTensor(Tensor):
     dispatch: ClassVar[Callable[..., Any]]
     intercept: ClassVar[Callable[[Any], Callable[..., Any] | None]]
     local_part: ClassVar[Callable[[ShardedTensor], Tensor]]
-    on_alias: ClassVar[Callable[[Memory, Tensor], None]]
     on_new_optimizer: ClassVar[Callable[[Any], None] | None] = None
 
     @staticmethod
@@ -77,6 +76,7 @@ class ShardedTensor(Tensor):
                 "this view cuts across the experts, so no part of it is in one piece",
                 "Take the view of `to_local()`",
             )
+        self.memory.refresh()
         if is_packed(self):
             with torch.inference_mode():
                 return self.part
@@ -87,6 +87,7 @@ class ShardedTensor(Tensor):
         """Every rank is about to fill its part from one checkpoint."""
         store = self.memory.partition.store
         store.loads += 1
+        self.memory.refresh()
         self.memory.begin_write()
         self.memory.end_write(stamp_of(("loaded", store.loads)))
 
@@ -148,9 +149,15 @@ class ShardedTensor(Tensor):
                 "Resize the experts before calling parallelize",
             )
         self.memory.check_may_change()
+        self.share_with(new, partition)
+
+    def share_with(self, new: Tensor, partition: Partition) -> None:
+        """Acts from now on as if it had the memory of `new`, and is held as `partition` says."""
+        if isinstance(new, ShardedTensor) and (new.window or new.memory.partition is not partition):
+            new = aliases.shared_whole(new.memory, new.window)
         self.rebind(held_as(new, partition))
         if not isinstance(new, ShardedTensor):
-            type(self).on_alias(self.memory, new)
+            aliases.share(self.memory, new.data)
 
     def rebind(self, new: ShardedTensor) -> None:
         """Stays the same object to autograd and optimizers, and shares the memory of `new`."""
@@ -211,6 +218,7 @@ class ShardedTensor(Tensor):
                 "it takes the address of an expert's tensor, of which this rank has only a part",
                 "Use an optimizer that is made of torch operations, such as AdamW(fused=True)",
             )
+        memory.refresh()
         lent = memory.pointed and memory.pointed()
         if lent is None or lent.tensor.device != device:
             lent = Copy(store, wholes([(memory, None)], device)[0])
@@ -250,6 +258,7 @@ class ShardedTensor(Tensor):
     # For torch.distributed.checkpoint.
 
     def __create_write_items__(self, key: str, _: Any) -> list[Any]:
+        self.memory.refresh()
         return chunks.write_items(key, self.shape, self.partition, self.memory.local)
 
     def __create_chunk_list__(self) -> list[Any]:

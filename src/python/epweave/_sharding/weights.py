@@ -19,12 +19,13 @@ from .._compat.torch import version_of, without_subclass_functions
 from .._errors import ExpertParallelError, refusal
 from .._ranks.placement import Placement
 from .agreement import reconcile
+from .aliases import refresh_all
 from .execution import copies_of
 from .local import Entry, local_rows, replaced, shard_in_place
 from .partition import Partition, runs_of
 from .stamps import stamp_of
 from .store import Store
-from .tensor import ShardedTensor, held_as, is_packed
+from .tensor import ShardedTensor, is_packed
 
 
 class LocalShard(NamedTuple):
@@ -174,7 +175,7 @@ class Weights(abc.ABC):
         """Gives each parameter to its expert's rank, wherever it came from. Collective."""
         for entry, partition in self.held():
             if entry.is_misplaced(partition) and entry.parameter is not None:
-                ShardedTensor.rebind(entry.tensor, held_as(entry.tensor, partition))
+                ShardedTensor.share_with(entry.tensor, entry.tensor, partition)
 
     @contextlib.contextmanager
     def opened(self, number: int | None = None) -> Iterator[None]:
@@ -257,8 +258,9 @@ class Weights(abc.ABC):
 
     def reconcile(self) -> bool:
         """After the digests have differed: whether they no longer do. Collective."""
-        tensors = (entry.parameter for entry, _ in self.held())
-        return reconcile(self.store, [tensor for tensor in tensors if tensor is not None]) is None
+        tensors = [entry.parameter for entry, _ in self.held() if entry.parameter is not None]
+        refresh_all(tensors)
+        return reconcile(self.store, tensors) is None
 
 
 def as_held(held: Sequence[Held], tensors: Sequence[Tensor]) -> list[Tensor]:

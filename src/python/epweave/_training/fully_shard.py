@@ -31,6 +31,7 @@ from .._parallel_model import REPLACED, ParallelModel
 from .._ranks.groups import own_group
 from .._ranks.layout import Layout
 from .._ranks.placement import Placement
+from .._sharding.aliases import update_aliases
 from .._sharding.links import Link, divided
 from .._sharding.local import DIVIDED, is_quantized
 from .._sharding.store import Memory
@@ -70,6 +71,7 @@ def fully_shard(model: Model, **options: Any) -> Model:
     before = [p for p in model.parameters() if not isinstance(p, ShardedTensor)]
     before = [p for p in before if not is_quantized(p)]
     ignored = {*(options.pop("ignored_params", None) or ()), *(set(model.parameters()) - {*before})}
+    update_aliases()  # For the last time, since FSDP2 gives every weight new memory.
     links = _links(shards, dims)
     hidden = {id(link.unsharded): link for link in links}
 

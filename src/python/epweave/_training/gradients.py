@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from .._compat.training import gradient_hooks
 from .._errors import refusal
 from .._parallel_model import GRADIENTS, ParallelModel, shared_parameters
 from .._sharding import foreach
-from .._sharding.aliases import update_aliases
+from .._sharding.aliases import refresh_weights, update_aliases
 from .._sharding.tensor import ShardedTensor
 from . import experts
 from .averaging import mark_reduced, unmark
@@ -40,6 +41,7 @@ def reduce_gradients(model: nn.Module) -> None:
     # Another expert group may have more batches to accumulate, each of which needs this one.
     while reduce_what_is_left(model, parallel.layout, in_backward=False):
         pass
+    update_aliases()
     if parallel.layout.pipelined:  # The stages do not meet at the end of a backward pass.
         trained = [p for p in shared_parameters(model).values() if p.requires_grad]
         finite = all_finite(p.grad for p in trained if p.grad is not None)
@@ -88,9 +90,12 @@ class GradientSync:
         model.register_forward_pre_hook(sync._before_forward)
         model.register_state_dict_pre_hook(update_aliases)
         # Wrappers such as PEFT's call `forward` itself, and pass the model's hooks by.
-        boundaries = filter(None, (vars(module).get("_ep_boundary") for module in model.modules()))
-        for boundary in itertools.islice(boundaries, 1):
-            boundary.on_entry.append(sync._before_first_block)
+        blocks = [module for module in model.modules() if vars(module).get("_ep_boundary")]
+        for block in blocks:
+            on_entry = vars(block)["_ep_boundary"].on_entry
+            on_entry.append(functools.partial(refresh_weights, block))
+            if block is blocks[0]:
+                on_entry.append(sync._before_first_block)
         for expert_set in sync.parallel.sets:
             expert_set.before_backward.append(sync._note_exchange)
         sync.hook_parameters()
@@ -141,8 +146,6 @@ class GradientSync:
 
     def _before_first_block(self) -> None:
         was_told, self._in_forward = self._in_forward, False
-        if not was_told and not is_in_backward():
-            update_aliases()
         # Reentrant checkpointing turns gradients off here.
         if not was_told and (self.model.training or torch.is_grad_enabled()):
             self._prepare()

@@ -23,7 +23,8 @@ from .._parallel_model import REPLACED, shared_parameters
 from .._ranks.channel import different_weights
 from .._ranks.replicas import checksums, gather_objects
 from .._sharding import agreement
-from .._sharding.aliases import update_aliases
+from .._sharding.aliases import after_step, update_aliases
+from .._sharding.former_memory import check_not_left_behind
 from .._sharding.stamps import stamp_of
 from .._sharding.store import Store, early_step
 from .._sharding.tensor import ShardedTensor
@@ -49,7 +50,7 @@ _running: list[_Step] = []  # Optimizers may call each other.
 @functools.cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
-    register_optimizer_step_post_hook(update_aliases)
+    register_optimizer_step_post_hook(after_step)
     ShardedTensor.on_new_optimizer = staticmethod(_follow)
     GradientSync.before_forward.append(_forget_failed_steps)
 
@@ -79,6 +80,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     syncs = _running[-1].syncs if _running else GradientSync.holding(held)
     _check_not_replaced(optimizer)
+    check_not_left_behind(optimizer)
     if not syncs:
         return None
     _follow(optimizer)
