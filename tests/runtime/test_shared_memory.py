@@ -1,5 +1,6 @@
 """Tensors that would share memory with an expert's weight get what they would without the line."""
 
+import ctypes
 import weakref
 
 import pytest
@@ -152,6 +153,13 @@ def writing_the_bits(run):
     return output, weights(train(run.wrap(model), sgd(model))), view.view(torch.float32)
 
 
+@script
+def writing_through_dlpack(run):
+    for weight in experts(model := run.model()):
+        torch.from_dlpack(weight.detach()).mul_(0.5)
+    return weights(train(run.wrap(model), sgd(model)))
+
+
 def first_and_last_alike(model):
     alike = [p for p in experts(model) if p.shape == experts(model)[0].shape]
     return alike[0], alike[-1]
@@ -253,6 +261,19 @@ def _flattened_too_early(folder, kind):
 @each_kind
 def test_a_buffer_from_before_the_line_is_not_stepped(two_ranks, rewritten_fixtures, kind):
     two_ranks.run(_flattened_too_early, rewritten_fixtures, kind)
+
+
+def _written_at_its_address(folder, is_detached):
+    model, _ = pair(folder, "stacked")
+    weight = experts(model)[0].detach() if is_detached else experts(model)[0]
+    ctypes.memset(weight.data_ptr(), 0, weight.nbytes)
+    with torch.no_grad(), refused(match="through its address"):
+        model(batch(0))
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_write_to_an_address_is_refused(two_ranks, rewritten_fixtures, is_detached):
+    two_ranks.run(_written_at_its_address, rewritten_fixtures, is_detached)
 
 
 def _given_to_a_plain_tensor(folder):

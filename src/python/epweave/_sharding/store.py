@@ -205,7 +205,8 @@ class Store:
         self.loads = 0
         self.is_stepping = False
         self.copies: dict[int, Any] = {}  # See `tensor.Copy`.
-        self.fault: Exception | None = None  # Raised at the next step.
+        self.new_copies: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.fault: Exception | None = None  # Raised at the next pass or step.
         self._offers: dict[int, Offer] = {}
         self._waiting: list[tuple[Request, Query, float]] = []
         self._index: dict[tuple[int, int], list[weakref.ref[Memory]]] = {}
@@ -226,6 +227,13 @@ class Store:
 
     def __deepcopy__(self, _: Any) -> Store:
         return self
+
+    def take_fault(self) -> Exception | None:
+        while self.new_copies:
+            with contextlib.suppress(KeyError):  # A thread that is saving may free the last one.
+                self.new_copies.pop().check()
+        fault, self.fault = self.fault, None
+        return fault
 
     def offer(self, key: int, part: Tensor, to: Collection[int], memory: Memory | None) -> None:
         """Keeps `part` until each of those ranks has read it, or has met this one."""

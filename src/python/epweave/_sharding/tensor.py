@@ -187,7 +187,7 @@ class ShardedTensor(Tensor):
         return float(self.full_tensor())  # As `torch.tensor` asks for it, with dispatch off.
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.lent_copy(self.device).__dlpack__(**options)
+        return aliases.shared_whole(self.memory, self.window).__dlpack__(**options)
 
     def apply_(self, function: Callable[..., Any]) -> Tensor:
         return self.copy_(self.full_tensor().apply_(function))
@@ -294,9 +294,14 @@ class Copy:
 
     def __init__(self, store: Store, tensor: Tensor) -> None:
         self.tensor, self._store, self._stamp = tensor, store, stamp_of(tensor)
+        store.new_copies.add(self)
 
     def __del__(self) -> None:
-        if stamp_of(self.tensor) != self._stamp:
+        self.check()
+
+    def check(self) -> None:
+        before, self._stamp = self._stamp, stamp_of(self.tensor)
+        if before != self._stamp:
             self._store.fault = refusal(
                 f"a sharded tensor of the shape {tuple(self.tensor.shape)}",
                 "it was written to through its address, and no rank has that memory",

@@ -18,6 +18,7 @@ from .._errors import refusal
 from .._parallel_model import GRADIENTS, ParallelModel, shared_parameters
 from .._sharding import foreach
 from .._sharding.aliases import refresh_weights, update_aliases
+from .._sharding.store import Store
 from .._sharding.tensor import ShardedTensor
 from . import experts
 from .averaging import mark_reduced, unmark
@@ -146,6 +147,8 @@ class GradientSync:
 
     def _before_first_block(self) -> None:
         was_told, self._in_forward = self._in_forward, False
+        if (fault := Store.of(self.layout).take_fault()) is not None:
+            raise fault
         # Reentrant checkpointing turns gradients off here.
         if not was_told and (self.model.training or torch.is_grad_enabled()):
             self._prepare()

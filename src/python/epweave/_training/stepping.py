@@ -175,8 +175,7 @@ class _Step:
         """If no rank has, this also compares them."""
         model, layout, store = sync.model, sync.layout, Store.of(sync.layout)
         store.copies.clear()
-        if store.fault is not None:
-            fault, store.fault = store.fault, None
+        if (fault := store.take_fault()) is not None:
             layout.channel.fail(type(model).__name__, fault)
         groups = self.optimizer.param_groups
         held = [p for group in groups for p in group["params"] if id(p) in sync.parameter_ids]
