@@ -17,6 +17,7 @@ from .._compat.torch import (
     version_of,
     without_dispatch_modes,
 )
+from .._sharding.partition import Window
 
 
 class _Place(NamedTuple):
@@ -24,17 +25,14 @@ class _Place(NamedTuple):
 
     source: int | _Cast  # The number of a weight that lies in it, or how it was made.
     dtype: torch.dtype
-    offset: int
-    size: torch.Size
-    stride: tuple[int, ...]
+    window: Window
 
     def found_in(self, weights: Sequence[Tensor]) -> Tensor:
         if isinstance(self.source, _Cast):
             base = self.source.place.found_in(weights).to(self.source.dtype, copy=True)
         else:
             base = weights[self.source]
-        empty = base.new_empty(0, dtype=self.dtype)
-        return empty.set_(base.untyped_storage(), self.offset, self.size, self.stride)
+        return self.window.over(base.untyped_storage(), self.dtype)
 
 
 class _Cast(NamedTuple):
@@ -54,8 +52,7 @@ def saving_places_in(
         source = sources.get(_key(tensor)) if has_storage(tensor) else None
         if source is None or (isinstance(source, _Cast) and version_of(tensor)):
             return None
-        offset = int(tensor.storage_offset())
-        return _Place(source, tensor.dtype, offset, tensor.shape, tensor.stride())
+        return _Place(source, tensor.dtype, Window.of(tensor))
 
     def note_cast(tensor: Tensor, copy: Tensor) -> None:
         if (place := place_of(tensor)) is not None:

@@ -31,6 +31,7 @@ from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
 from .._replay.routers import follow_routers
+from .._sharding.aliases import refresh_weights
 from .._sharding.assignment import watch_assignments
 from .._sharding.store import Store
 from .._training.dense import sum_over_the_sequence
@@ -207,6 +208,7 @@ def _turn_on(
             others = (s for s in own if isinstance(s, ListedSet) and s is not expert_set)
             expert_set.beside += (other.weights for other in others)
     boundary.on_entry.append(partial(check_wrappers, block.label))
+    boundary.on_entry.append(partial(refresh_weights, block.module))
     if layout.sequence_parallel and layout.tensor is not None:
         size = layout.tensor.size
         boundary.on_entry.append(partial(sum_over_the_sequence, block.label, block.module, size))

@@ -41,10 +41,8 @@ class Place:
         return cls(plain.dtype, Window.of(plain))
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        size, stride, offset = self.window
         with torch.inference_mode(False):
-            plain = torch.empty(0, dtype=self.dtype, device=storage.device)
-            return plain.set_(storage, offset, size, stride)
+            return self.window.over(storage, self.dtype)
 
     @functools.cached_property
     def span(self) -> tuple[int, int]:
@@ -158,8 +156,8 @@ def _warn_of_gathering() -> None:
         )
 
 
-def share(memory: Memory, plain: Tensor) -> None:
-    """`plain` has the memory's whole value, and keeps it from now on."""
+def share(memory: Memory, plain: Tensor, stamp: int | None = None) -> None:
+    """`plain` has the memory's whole value, and keeps it from now on. `stamp` is its own."""
     if not plain.data_ptr():
         return
     # Or a loop that assigns to every weight would keep them all whole.
@@ -170,7 +168,7 @@ def share(memory: Memory, plain: Tensor) -> None:
             buffer.release_if_dropped()
     storage = plain.untyped_storage()
     memory.buffer = buffer = Buffer.known.get(id(storage)) or Buffer(storage)
-    stamps = memory.stamp, stamp_of(plain)
+    stamps = memory.stamp, stamp or stamp_of(plain)
     buffer.aliases[memory] = _Alias(Place.of(plain), next(_numbers), stamps, stamps)
 
 

@@ -31,6 +31,11 @@ class Window(NamedTuple):
     def on(self, base: Tensor) -> Tensor:
         return base.as_strided(self.size, self.stride, base.storage_offset() + self.offset)
 
+    def over(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
+        """As `on`, with the offset counted from the start of the storage."""
+        empty = torch.empty(0, dtype=dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.size, self.stride)
+
 
 class Partition:
     """Holder h, whose rank in the world is `ranks[h]`, has the elements that `parts[h]` lists.

@@ -157,7 +157,7 @@ class ShardedTensor(Tensor):
             new = aliases.shared_whole(new.memory, new.window)
         self.rebind(held_as(new, partition))
         if not isinstance(new, ShardedTensor):
-            aliases.share(self.memory, new.data)
+            aliases.share(self.memory, new.data, self.memory.stamp)  # Which came from its values.
 
     def rebind(self, new: ShardedTensor) -> None:
         """Stays the same object to autograd and optimizers, and shares the memory of `new`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from .._compat.training import gradient_hooks
 from .._errors import refusal
 from .._parallel_model import GRADIENTS, ParallelModel, shared_parameters
 from .._sharding import foreach
-from .._sharding.aliases import refresh_weights, update_aliases
+from .._sharding.aliases import update_aliases
 from .._sharding.store import Store
 from .._sharding.tensor import ShardedTensor
 from . import experts
@@ -91,12 +90,9 @@ class GradientSync:
         model.register_forward_pre_hook(sync._before_forward)
         model.register_state_dict_pre_hook(update_aliases)
         # Wrappers such as PEFT's call `forward` itself, and pass the model's hooks by.
-        blocks = [module for module in model.modules() if vars(module).get("_ep_boundary")]
-        for block in blocks:
-            on_entry = vars(block)["_ep_boundary"].on_entry
-            on_entry.append(functools.partial(refresh_weights, block))
-            if block is blocks[0]:
-                on_entry.append(sync._before_first_block)
+        boundaries = filter(None, (vars(module).get("_ep_boundary") for module in model.modules()))
+        for boundary in itertools.islice(boundaries, 1):
+            boundary.on_entry.append(sync._before_first_block)
         for expert_set in sync.parallel.sets:
             expert_set.before_backward.append(sync._note_exchange)
         sync.hook_parameters()
