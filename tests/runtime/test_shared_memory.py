@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from scripts import batch, compare, experts, loss, rank, sgd, train, weights
-from test_training import each_kind
 from torch import nn
 from training_loops import own_loss, pair, refused
 
@@ -40,14 +39,12 @@ def bits(tensor):
     return tensor.data.view(torch.int32)
 
 
-@script
-def an_optimizer_on_a_flat_buffer(run):
-    model = run.model()
+def _stepping_a_flat_buffer(model, wrap):
     for parameter in (parameters := list(model.parameters())):
         parameter.grad = torch.zeros_like(parameter)
     flat = nn.Parameter(flattened(parameters))
     flat.grad = flattened([parameter.grad for parameter in parameters])
-    model, optimizer = run.wrap(model), torch.optim.SGD([flat], 0.1, momentum=0.9)
+    model, optimizer = wrap(model), torch.optim.SGD([flat], 0.1, momentum=0.9)
     for step in range(3):
         result = loss(model, step)
         optimizer.zero_grad(set_to_none=False)
@@ -55,6 +52,49 @@ def an_optimizer_on_a_flat_buffer(run):
         nn.utils.clip_grad_norm_([flat], 0.05)
         optimizer.step()
     return weights(model), flat
+
+
+@script
+def an_optimizer_on_a_flat_buffer(run):
+    return _stepping_a_flat_buffer(run.model(), run.wrap)
+
+
+@script
+def an_optimizer_on_a_flat_buffer_from_before_the_line(run):
+    return _stepping_a_flat_buffer(run.plain(), lambda model: run.wrap(run.line(model)))
+
+
+@script
+def a_state_dict_from_before_the_line(run):
+    state = weights(model := run.plain())
+    train(run.wrap(run.line(model)), sgd(model))
+    return state
+
+
+@script
+def a_backward_pass_before_the_line(run):
+    (kept := loss(model := run.plain(), 5)).backward(retain_graph=True)
+    return weights(train(run.wrap(run.line(model)), sgd(model))), kept
+
+
+@script
+def views_from_before_the_line_are_written(run):
+    model = run.plain()
+    views = [weight.data for weight in experts(model)]
+    wrapped = run.wrap(run.line(model))
+    for view in views:
+        view.mul_(0.5)
+    return weights(train(wrapped, sgd(model)))
+
+
+@script
+def rank_0_keeps_views_from_before_the_line(run):
+    model = run.plain()
+    kept = weights(model) if rank() == 0 else None
+    optimizer = torch.optim.Adafactor(model.parameters(), weight_decay=0.1)  # It writes twice.
+    train(run.wrap(run.line(model)), optimizer)
+    dist.barrier()
+    return kept
 
 
 @script
@@ -244,23 +284,6 @@ def _tied_in_memory(folder, when):
 @pytest.mark.parametrize("when", ["before", "after", "to one tensor", "in a new parameter"])
 def test_two_weights_with_one_memory_cannot_both_be_stepped(two_ranks, rewritten_fixtures, when):
     two_ranks.run(_tied_in_memory, rewritten_fixtures, when)
-
-
-def _flattened_too_early(folder, kind):
-    _, model = pair(folder, kind)
-    flat = nn.Parameter(flattened(list(model.parameters())))
-    flat.grad, before = torch.ones_like(flat), flat.detach().clone()
-    epweave.parallelize(model)
-    with refused(match="after calling parallelize"):
-        torch.optim.SGD([flat], 0.1).step()
-    assert flat.equal(before)
-    own_loss(model).backward()
-    sgd(model).step()  # Its dense parameters lie in that buffer too, and overlap no expert.
-
-
-@each_kind
-def test_a_buffer_from_before_the_line_is_not_stepped(two_ranks, rewritten_fixtures, kind):
-    two_ranks.run(_flattened_too_early, rewritten_fixtures, kind)
 
 
 def _written_at_its_address(folder, is_detached):

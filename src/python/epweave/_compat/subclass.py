@@ -118,9 +118,9 @@ def users_of(tensor: Any) -> tuple[int, int]:
 
 
 @defined_in("torch._C", "torch.utils")
-def has_tensors(storage: Any) -> bool:
+def tensors_on(storage: Any) -> int:
     """The Python object is itself one of its users."""
-    return torch._C._storage_Use_Count(storage._cdata) > 1
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 @defined_in("torch._C")

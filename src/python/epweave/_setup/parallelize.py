@@ -31,7 +31,7 @@ from .._ranks.mesh import axis_sizes
 from .._ranks.placement import Placement
 from .._ranks.replicas import make_alike
 from .._replay.routers import follow_routers
-from .._sharding.aliases import refresh_weights
+from .._sharding.aliases import refresh_weights, update_aliases
 from .._sharding.assignment import watch_assignments
 from .._sharding.store import Store
 from .._training.dense import sum_over_the_sequence
@@ -152,6 +152,7 @@ def apply(
     for block in blocks:
         _turn_on(block, layout, sets, declared.get(block.name), gather)
     views.replace_in(model)
+    update_aliases()  # Frees the memory that only those views had.
     if not blocks:
         vars(model)[DENSE_STAGE] = layout
     model.register_load_state_dict_pre_hook(take_whole_weights)

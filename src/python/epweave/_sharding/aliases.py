@@ -30,14 +30,14 @@ _FEW = 8  # So many buffers are looked at for each new alias, however small that
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class _Place:
     """Where a plain tensor lies in its storage. It does not count as a user of that."""
 
     dtype: torch.dtype
     window: Window
 
     @classmethod
-    def of(cls, plain: Tensor) -> Place:
+    def of(cls, plain: Tensor) -> _Place:
         return cls(plain.dtype, Window.of(plain))
 
     def on(self, storage: UntypedStorage) -> Tensor:
@@ -55,10 +55,12 @@ class Place:
 
 @dataclasses.dataclass
 class _Alias:
-    place: Place
+    place: _Place
     number: int
     stamps: tuple[int, int]  # Of the sharded side and the plain one, when they were last equal.
     agreed: tuple[int, int]  # Likewise, but only from a time at which every rank had those.
+    # A single rank may have such a view, and cannot read while the others step on without it.
+    is_from_before_sharding: bool = False
 
 
 _numbers = itertools.count()  # Puts in order the making of aliases and the dropping of buffers.
@@ -79,13 +81,16 @@ class Buffer:
         Buffer.known[id(storage)] = self
 
     def refresh(self, memory: Memory, *, is_at_edge: bool = False) -> None:
-        with memory.partition.store.settling:
+        store = memory.partition.store
+        with store.settling:
             if not self.release_if_dropped() and memory in self.aliases:
-                # A gradient is not finished until its pass ends.
-                self._update(memory, may_gather=is_at_edge or not is_in_backward())
+                is_early = is_in_backward() or (  # A gradient is not finished until its pass ends.
+                    store.is_stepping and self.aliases[memory].is_from_before_sharding
+                )
+                self._update(memory, may_gather=is_at_edge or not is_early)
 
     def release_if_dropped(self) -> bool:
-        if subclass.has_tensors(self.storage) or self._has_overlaps():
+        if subclass.tensors_on(self.storage) or self._has_overlaps():
             return False
         memories = [*self.aliases]
         for memory in memories:
@@ -141,7 +146,7 @@ def _take_in(memory: Memory, alias: _Alias, plain: Tensor, stamp: int) -> None:
         del _spent[earlier]
 
 
-def _part_of(storage: Any, place: Place, stamp: int, partition: Partition, holder: int) -> Tensor:
+def _part_of(storage: Any, place: _Place, stamp: int, partition: Partition, holder: int) -> Tensor:
     if (alive := storage()) is None or stamp_of(plain := place.on(alive)) != stamp:
         missing_operand()
     return partition.cut(plain, holder).clone(memory_format=torch.contiguous_format)
@@ -156,7 +161,13 @@ def _warn_of_gathering() -> None:
         )
 
 
-def share(memory: Memory, plain: Tensor, stamp: int | None = None) -> None:
+def share(
+    memory: Memory,
+    plain: Tensor,
+    stamp: int | None = None,
+    *,
+    is_from_before_sharding: bool = False,
+) -> None:
     """`plain` has the memory's whole value, and keeps it from now on. `stamp` is its own."""
     if not plain.data_ptr():
         return
@@ -169,7 +180,16 @@ def share(memory: Memory, plain: Tensor, stamp: int | None = None) -> None:
     storage = plain.untyped_storage()
     memory.buffer = buffer = Buffer.known.get(id(storage)) or Buffer(storage)
     stamps = memory.stamp, stamp or stamp_of(plain)
-    buffer.aliases[memory] = _Alias(Place.of(plain), next(_numbers), stamps, stamps)
+    buffer.aliases[memory] = _Alias(
+        _Place.of(plain), next(_numbers), stamps, stamps, is_from_before_sharding
+    )
+
+
+def share_if_used(memory: Memory, parameter: Tensor) -> None:
+    """For one that is about to be sharded, and whose memory nothing else has, as a rule."""
+    storage = parameter.untyped_storage()
+    if subclass.tensors_on(storage) > 1 or id(storage) in Buffer.known:
+        share(memory, parameter.data, is_from_before_sharding=True)
 
 
 def shared_whole(memory: Memory, window: Window | None) -> Tensor:

@@ -16,8 +16,7 @@ from .._compat import subclass
 from .._compat.torch import own_buffers, own_parameters, without_subclass_functions
 from .._errors import refusal
 from . import foreach, operations
-from .aliases import share
-from .former_memory import note_leaving
+from .aliases import share_if_used
 from .packed import Packed, Piece
 from .partition import Partition
 from .store import Memory
@@ -88,10 +87,7 @@ class Entry(NamedTuple):
 
 
 def shard_in_place(parameter: Tensor, partition: Partition, stamp: int | None = None) -> None:
-    """The object stays, for the sake of ties, optimizers and whatever else refers to it.
-
-    `stamp` is for those that `parallelize` finds. Later ones are known by their values.
-    """
+    """The object stays, for the sake of ties, optimizers and whatever else refers to it."""
     _unshared()  # Not for the first time in a backward pass.
     if nn.Parameter in type(parameter).__mro__[1:]:
         vars(parameter)[_CLASS] = type(parameter)
@@ -99,7 +95,8 @@ def shard_in_place(parameter: Tensor, partition: Partition, stamp: int | None = 
         scales.absmax = ShardedTensor.from_whole(scales.absmax, partition)
     with without_subclass_functions():
         sharded = ShardedTensor.from_whole(parameter, partition, stamp)
-        (note_leaving if stamp else share)(sharded.memory, parameter.data)
+        share_if_used(sharded.memory, parameter)
+        sharded.grad = parameter.grad
         subclass.become(parameter, sharded.requires_grad_(parameter.requires_grad))
 
 

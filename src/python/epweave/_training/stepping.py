@@ -24,7 +24,6 @@ from .._ranks.channel import different_weights
 from .._ranks.replicas import checksums, gather_objects
 from .._sharding import agreement
 from .._sharding.aliases import after_step, update_aliases
-from .._sharding.former_memory import check_not_left_behind
 from .._sharding.stamps import stamp_of
 from .._sharding.store import Store, early_step
 from .._sharding.tensor import ShardedTensor
@@ -80,7 +79,6 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     syncs = _running[-1].syncs if _running else GradientSync.holding(held)
     _check_not_replaced(optimizer)
-    check_not_left_behind(optimizer)
     if not syncs:
         return None
     _follow(optimizer)
